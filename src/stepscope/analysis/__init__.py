@@ -1,0 +1,1 @@
+"""Pure functions from tables to tables. Nothing here knows a file format."""

@@ -1,0 +1,1 @@
+"""Definitions that the live and the reading side share. Standard library only."""

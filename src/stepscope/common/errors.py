@@ -1,0 +1,29 @@
+"""Errors that the user can mend, and warnings. The command line prints each as one line."""
+
+from dataclasses import dataclass
+
+
+class StepscopeError(Exception):
+    """A problem whose message names the cause and the fix."""
+
+
+class UsageError(StepscopeError, ValueError):
+    """An argument or a call that cannot work."""
+
+
+class InputError(StepscopeError):
+    """A file that cannot be read. The message starts with its path."""
+
+
+class ForeignFileError(InputError):
+    """A file that is no profile at all: an error when named, skipped when found in a folder."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One entry of a report's `warnings`: something repaired, dropped or assumed."""
+
+    kind: str
+    source: str | None
+    count: int
+    message: str

@@ -1,0 +1,10 @@
+"""Names of the ranges that stepscope writes into traces. Stored traces hold them: never rename."""
+
+PREFIX = "stepscope."
+STEP = "stepscope.step#"  # followed by the step's number
+CALL = "stepscope.call:"  # followed by "{function}#{call number}"
+INPUT = "stepscope.input"
+GC = "stepscope.gc"
+PAUSED = "stepscope.paused:"  # followed by the pause's name
+CAPTURE = "stepscope.capture"  # the NVTX range that starts and stops nsys
+BACKWARD = " (backward)"  # ends a region's name on the live NVTX range around a backward node

@@ -1,0 +1,25 @@
+"""How `stepscope run` tells the processes that it starts what to record."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Literal, Self
+
+VARIABLE = "STEPSCOPE_RUN"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    out: str  # absolute folder for meter logs and traces
+    profiler: Literal["torch", "nsys", "none"]
+    first_step: int
+    stop_step: int  # the window is half-open
+    ranks: list[int] | None  # those that capture; None for all
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_environment(cls) -> Self | None:
+        text = os.environ.get(VARIABLE)
+        return cls(**json.loads(text)) if text else None

@@ -1,0 +1,63 @@
+"""Text from traces and from the command line: made safe to show, or parsed."""
+
+import re
+
+from stepscope.common.errors import UsageError
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name cannot drive a terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_ms(ms: float) -> str:
+    """A duration with about three significant digits, in the unit that suits it."""
+    for unit, size in (("s", 1000), ("ms", 1), ("µs", 0.001)):
+        value = ms / size
+        if abs(value) >= 1 or (unit == "µs" and ms):
+            return f"{value:,.{1 if abs(value) >= 10 else 2}f} {unit}"
+    return "0 ms"
+
+
+def format_ranks(ranks: list[int], most: int = 4) -> str:
+    """`[0, 1, 2, 5]` as "0-2, 5", cut off after `most` runs."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
+    return ", ".join(shown + ["…"] * (len(runs) > most))
+
+
+def parse_steps(text: str) -> range:
+    """The half-open window "A:B"."""
+    found = re.fullmatch(r"(\d+):(\d+)", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise UsageError(f"--steps takes A:B with A < B, such as 10:13, not {text!r}")
+    return range(int(found[1]), int(found[2]))
+
+
+def parse_ranks(text: str) -> list[int]:
+    """A list such as "0,2,8-15", where a dash includes both ends."""
+    ranks: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part.strip())
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise UsageError(f"--ranks takes a list such as 0,2,8-15, not {text!r}")
+        ranks.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(ranks)
+
+
+def compile_pattern(pattern: str, option: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"{option}: {pattern!r} is no regular expression: {error}") from None

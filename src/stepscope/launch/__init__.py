@@ -1,0 +1,1 @@
+"""Starts a script metered and profiled: locally, under torchrun, nsys or Slurm."""

@@ -1,0 +1,1 @@
+"""Finds inputs, summarises them rank by rank and holds the result."""

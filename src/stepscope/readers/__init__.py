@@ -1,0 +1,1 @@
+"""One module a format, each filling the tables of `stepscope.trace`."""

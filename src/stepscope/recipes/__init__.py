@@ -1,0 +1,1 @@
+"""Complete training programs, for benchmarks and as examples."""

@@ -1,0 +1,1 @@
+"""Turns results into text, JSON, HTML and Perfetto traces. Computes nothing."""

@@ -1,0 +1,127 @@
+"""The tables of one rank's capture, declared once.
+
+`start` and `end` are integer nanoseconds from the trace's `origin_ns`. What a format does not
+record is null. A reader passes the columns that it has to `conform`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from stepscope.common.errors import Notice
+
+Schema = Mapping[str, pl.DataType]
+_TEXT = pl.Categorical()
+
+# operator: a framework operator or autograd node. range: a named span (record_function, NVTX).
+# python: a stack frame. api: a call into the device runtime, such as a launch or a sync.
+HOST_KIND = pl.Enum(["operator", "range", "python", "api"])
+WORK_KIND = pl.Enum(["compute", "communication", "copy"])
+
+HOST: Schema = {
+    "name": _TEXT,
+    "kind": HOST_KIND,
+    "thread": pl.Int64(),
+    "start": pl.Int64(),
+    "end": pl.Int64(),
+    "correlation": pl.Int64(),  # of an api call: shared with the device work that it launched
+    "sequence": pl.Int64(),  # autograd's number, shared by a forward operator and its backward
+    "backward": pl.Boolean(),  # with a sequence number: this is the backward side
+    "shapes": _TEXT,  # compact JSON list, an entry an input: "[[8,64],[64,32],[]]"
+    "dtypes": _TEXT,  # compact JSON list of torch's C++ type names, an entry an input
+    "arguments": _TEXT,  # compact JSON list of the scalar inputs as text, an entry an input
+}
+
+DEVICE: Schema = {
+    "name": _TEXT,
+    # Readers tell copies, and what the format itself calls communication. Linking adds the
+    # kernels that are known by name.
+    "kind": WORK_KIND,
+    "stream": pl.Int64(),
+    "start": pl.Int64(),
+    "end": pl.Int64(),
+    "correlation": pl.Int64(),
+    "bytes": pl.Int64(),  # moved by a copy, or accessed by an XLA operator
+    "flops": pl.Int64(),  # where the profile itself counts them
+    "category": _TEXT,  # "kernel", "memcpy", "memset", "graph", or the HLO category
+    "framework_name": _TEXT,  # the operator or scope that the profile names for this work
+    "collective": _TEXT,  # as recorded, such as "allreduce"
+    "elements": pl.Int64(),  # of a collective: the larger of its input and output
+    "dtype": _TEXT,
+    "group": _TEXT,  # the process group's name
+    "group_size": pl.Int64(),
+    "group_ranks": _TEXT,  # JSON list of the group's global ranks
+}
+
+# Step markers that are no host ranges. steps: the profile's own line of steps, on the device.
+# annotation: a host span with a step number. module: one run of a compiled program, on the device.
+MARKS: Schema = {
+    "name": _TEXT,
+    "kind": pl.Enum(["steps", "annotation", "module"]),
+    "start": pl.Int64(),
+    "end": pl.Int64(),
+    "step": pl.Int64(),
+}
+
+# Recorded dependencies on a CUDA event.
+WAITS: Schema = {
+    "correlation": pl.Int64(),  # of the api call that waits, or that makes a stream wait
+    "stream": pl.Int64(),  # the stream that waits or is waited for by a stream sync; else null
+    "on_stream": pl.Int64(),  # the stream on which the event was recorded
+    "on_correlation": pl.Int64(),  # of the api call that recorded the event
+}
+
+MEMORY: Schema = {
+    "time": pl.Int64(),
+    "thread": pl.Int64(),
+    "on_device": pl.Boolean(),
+    "address": pl.Int64(),
+    "bytes": pl.Int64(),  # negative for a release
+    "allocated": pl.Int64(),  # the allocator's totals after this event
+    "reserved": pl.Int64(),
+}
+
+
+def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
+    """`frame` with exactly the schema's columns and types; missing columns are null."""
+    if frame.is_empty():
+        return pl.DataFrame(schema=schema)
+    return frame.select(
+        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
+        for name, dtype in schema.items()
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Whose capture this is, as far as the file says."""
+
+    source: str  # the file's path
+    rank: int | None = None
+    world_size: int | None = None
+    host_name: str | None = None
+    process: int | None = None
+    device_index: int | None = None  # None for a process with no device
+    device: str | None = None  # the product's name, such as "NVIDIA H200"
+    device_memory_bytes: int | None = None
+    peak_flops: float | None = None  # FLOP/s, where the profile states it
+    peak_bytes_per_s: float | None = None
+    origin_ns: int = 0  # Unix time of the tables' time 0; 0 if the file has no wall clock
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """One capture of one rank: a device with its process's host events, or a process alone.
+
+    `stepscope.trace.links.link` sorts the tables and adds the columns that join them.
+    """
+
+    identity: Identity
+    host: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=HOST))
+    device: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=DEVICE))
+    marks: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=MARKS))
+    waits: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=WAITS))
+    memory: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=MEMORY))
+    notices: tuple[Notice, ...] = ()  # a file's own go on its first trace
+    cut_short: bool = False  # the file ends early, so events may be missing anywhere

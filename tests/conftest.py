@@ -1,0 +1,64 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SHARED_TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # .ci/run installs everything but a GPU, so under it any other skip hides a broken set-up.
+    strict = os.environ.get("STEPSCOPE_TESTS_COMPLETE")
+    if strict and report.skipped and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def traces():
+    """The folder of real profiles."""
+    if not SHARED_TRACES.is_dir():
+        pytest.skip("needs the real profiles in ../shared/traces")
+    return SHARED_TRACES
+
+
+def find_program(name):
+    return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return find_program("nsys")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return find_program("chromium")
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the stepscope command in a process of its own, and checks its exit status."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "stepscope", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
