@@ -28,6 +28,7 @@ HOST: Schema = {
     "correlation": pl.Int64(),  # of an api call: shared with the device work that it launched
     "sequence": pl.Int64(),  # autograd's number, shared by a forward operator and its backward
     "backward": pl.Boolean(),  # with a sequence number: this is the backward side
+    "forward_thread": pl.Int64(),  # on the backward side: torch's own id of the forward's thread
     "shapes": _TEXT,  # compact JSON list, an entry an input: "[[8,64],[64,32],[]]"
     "dtypes": _TEXT,  # compact JSON list of torch's C++ type names, an entry an input
     "arguments": _TEXT,  # compact JSON list of the scalar inputs as text, an entry an input
@@ -100,6 +101,7 @@ class Identity:
     source: str  # the file's path
     rank: int | None = None
     world_size: int | None = None
+    group_size: int | None = None  # of the process groups, where all have the same
     host_name: str | None = None
     process: int | None = None
     device_index: int | None = None  # None for a process with no device
@@ -125,3 +127,4 @@ class Trace:
     memory: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=MEMORY))
     notices: tuple[Notice, ...] = ()  # a file's own go on its first trace
     cut_short: bool = False  # the file ends early, so events may be missing anywhere
+    device_lost: bool = False  # the process used a device, but none of its work is in the file

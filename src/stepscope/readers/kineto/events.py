@@ -1,0 +1,48 @@
+"""The fields of a Chrome trace event that stepscope reads.
+
+Most are typed `Any`: users can put anything in `args`, and that must not cost the event.
+"""
+
+from typing import Any
+
+from msgspec import Raw, Struct, field
+
+_ABSENT = Raw(b"")
+
+
+class Args(Struct, frozen=True, gc=False):
+    correlation: Any = None
+    sequence: Any = field(default=None, name="Sequence number")
+    forward_thread: Any = field(default=None, name="Fwd thread id")
+    shapes: Raw = field(default=_ABSENT, name="Input Dims")
+    dtypes: Raw = field(default=_ABSENT, name="Input type")
+    arguments: Raw = field(default=_ABSENT, name="Concrete Inputs")
+    shapes_2021: Raw = field(default=_ABSENT, name="Input dims")
+    stream: Any = None
+    bytes: Any = None
+    collective: Any = field(default=None, name="Collective name")
+    elements_in: Any = field(default=None, name="In msg nelems")
+    elements_out: Any = field(default=None, name="Out msg nelems")
+    dtype: Any = None
+    group: Any = field(default=None, name="Process Group Name")
+    group_size: Any = field(default=None, name="Group size")
+    group_ranks: Any = field(default=None, name="Process Group Ranks")
+    on_stream: Any = field(default=None, name="wait_on_stream")
+    on_correlation: Any = field(default=None, name="wait_on_cuda_event_record_corr_id")
+    change: Any = field(default=None, name="Bytes")
+    device_type: Any = field(default=None, name="Device Type")
+    device_id: Any = field(default=None, name="Device Id")
+    address: Any = field(default=None, name="Addr")
+    allocated: Any = field(default=None, name="Total Allocated")
+    reserved: Any = field(default=None, name="Total Reserved")
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | float | str = 0
+    tid: int | float | str = 0
+    ts: Raw = _ABSENT  # as text: a float64 cannot hold an epoch time to the nanosecond
+    dur: Any = None
+    args: Args = Args()

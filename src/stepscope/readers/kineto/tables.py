@@ -1,0 +1,196 @@
+"""Gathers decoded events into columns, by category."""
+
+import math
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from msgspec import Raw
+
+from stepscope.readers.kineto.events import Event
+from stepscope.trace.columns import rewrite
+from stepscope.trace.intervals import NEVER
+
+# The group that each category's events are gathered in. Any other category is not read.
+_GROUPS = {
+    **dict.fromkeys(["cpu_op", "hpu_op"], "operator"),
+    "operator": "operator_or_range",  # 2021 has one category for both
+    "user_annotation": "range",
+    "python_function": "python",
+    **dict.fromkeys(["runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"], "api"),
+    **dict.fromkeys(["mtia_runtime", "privateuse1_runtime", "privateuse1_driver"], "api"),
+    **dict.fromkeys(["kernel", "mtia_ccp_events"], "kernel"),
+    **dict.fromkeys(["memcpy", "gpu_memcpy"], "memcpy"),
+    **dict.fromkeys(["memset", "gpu_memset"], "memset"),
+    "gpu_graph": "graph",  # only stepscope's exports have it
+    "cuda_sync": "wait",
+}
+HOST_GROUPS = ("operator", "operator_or_range", "range", "python", "api")
+DEVICE_GROUPS = ("kernel", "memcpy", "memset", "graph")
+_LEGACY_PROCESS = "CPU functions"  # the autograd profiler's own writer has no categories
+_TEXTS = {"name", "collective", "dtype", "group", "group_ranks"}
+_LISTS = {"shapes", "dtypes", "arguments"}
+_LIST_SPACING = re.compile(r"(?<=[\[,])\s+|\s+(?=\])")
+# Python objects are several times the size of a column's entries.
+_BATCHES_A_CHUNK = 24
+
+
+class _Ids(dict[int | float | str, int]):
+    """Process and thread ids as numbers: 7, "7" and "stream 7" are the same one."""
+
+    def __missing__(self, key: int | float | str) -> int:
+        digits = re.fullmatch(r"(?:stream )?(-?\d{1,18})(?:\.0)?\s*", str(key))
+        self[key] = int(digits[1]) if digits else -2 - zlib.crc32(str(key).encode())
+        return self[key]
+
+
+class Tables:
+    """Takes batches of events and gives a frame a group. `counts` tallies what was mended."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._ids = _Ids()
+        self._pending: dict[str, dict[str, list[Any]]] = {}
+        self._chunks: defaultdict[str, list[pl.DataFrame]] = defaultdict(list)
+        self._batches = 0
+
+    def add(self, events: list[Event]) -> None:
+        by_category = defaultdict(list)
+        for event in events:
+            if event.ph == "X":
+                by_category[event.cat].append(event)
+            elif event.name == "[memory]":
+                by_category["[memory]"].append(event)
+        for category, members in by_category.items():
+            group = "memory" if category == "[memory]" else _GROUPS.get(category.lower())
+            if not category and members[0].pid == _LEGACY_PROCESS:
+                group = "operator_or_range"
+            if group:
+                self._gather(group, members)
+        self._batches += 1
+        if self._batches % _BATCHES_A_CHUNK == 0:
+            self._flush()
+
+    def finish(self) -> dict[str, pl.DataFrame]:
+        self._flush()
+        return {
+            group: pl.concat(self._chunks.pop(group), how="diagonal", rechunk=False)
+            for group in list(self._chunks)
+        }
+
+    def _gather(self, group: str, events: list[Event]) -> None:
+        pending, ids = self._pending.setdefault(group, defaultdict(list)), self._ids
+        size = len(pending["process"])
+        pending["ts"].append(b"\0".join([event.ts for event in events]))
+        pending["process"] += [ids[event.pid] for event in events]
+        pending["thread"] += [ids[event.tid] for event in events]
+        for column, values in _columns(group, events).items():
+            # An optional column starts with the first batch that has it.
+            pending[column] += [None] * (size - len(pending[column]))
+            pending[column] += values
+
+    def _flush(self) -> None:
+        for group, pending in self._pending.items():
+            size = len(pending["process"])
+            frame = pl.DataFrame({"start": self._timestamps(b"\0".join(pending.pop("ts")))})
+            frame = frame.with_columns(
+                self._series(column, values + [None] * (size - len(values))).alias(column)
+                for column, values in pending.items()
+            )
+            timed = pl.col("start").is_between(-NEVER, NEVER - 1)
+            if "dur" in frame.columns:
+                timed &= pl.col("dur") >= 0
+                frame = frame.with_columns(end=pl.col("start") + pl.col("dur"))
+            frame = frame.filter(timed).drop("dur", strict=False)
+            self.counts["untimed"] += size - len(frame)
+            self._chunks[group].append(frame)
+        self._pending.clear()
+
+    def _timestamps(self, joined: bytes) -> pl.Series:
+        if quotes := joined.count(b'"'):
+            self.counts["quoted"] += quotes // 2
+            joined = joined.replace(b'"', b"")
+        texts = pl.Series([joined.decode(errors="replace")]).str.split("\0")[0]
+        micros = texts.cast(pl.Decimal(38, 3), strict=False)
+        return micros.to_physical().cast(pl.Int64, strict=False)
+
+    def _series(self, column: str, values: list[Any]) -> pl.Series:
+        if column in _LISTS:
+            lists = pl.Series(values, dtype=pl.String).replace("", None).cast(pl.Categorical)
+            return rewrite(lists, lambda text: _LIST_SPACING.sub("", text))
+        if column in _TEXTS:
+            texts = values if column == "name" else [v if v is None else str(v) for v in values]
+            return pl.Series(texts, dtype=pl.String).cast(pl.Categorical)
+        if column == "dur":
+            nanoseconds = (self._numbers(values, pl.Float64) * 1000).round()
+            return (
+                pl.select(pl.when(nanoseconds < NEVER).then(nanoseconds))
+                .to_series()
+                .cast(pl.Int64, strict=False)
+            )
+        return self._numbers(values, pl.Int64)
+
+    def _numbers(self, values: list[Any], dtype: type[pl.DataType]) -> pl.Series:
+        try:
+            return pl.Series(values, dtype=dtype)
+        except (TypeError, OverflowError):
+            numbers = [_number(value) for value in values]
+        self.counts["quoted"] += sum(
+            isinstance(value, str) and number is not None
+            for value, number in zip(values, numbers, strict=True)
+        )
+        if dtype is pl.Int64:
+            numbers = [number if number is None else int(number) for number in numbers]
+        return pl.Series(numbers, dtype=dtype)
+
+
+def _number(value: object) -> int | float | None:
+    if isinstance(value, str):
+        try:
+            value = int(value) if value.isdigit() else float(value)
+        except ValueError:
+            return None
+    if isinstance(value, int | float) and abs(value) <= np.iinfo(np.int64).max:
+        return value if math.isfinite(value) else None
+    return None
+
+
+def _texts(raws: Sequence[Raw]) -> list[str]:
+    return [str(raw, "utf-8", "replace") for raw in raws]
+
+
+def _columns(group: str, events: list[Event]) -> dict[str, list[Any]]:
+    """The group's own columns. Spelled out, as comprehensions are the quickest way to a field."""
+    args = [event.args for event in events]
+    if group == "memory":
+        fields = ("change", "device_type", "device_id", "address", "allocated", "reserved")
+        return {name: [getattr(a, name) for a in args] for name in fields}
+    if group == "wait":
+        fields_of_wait = ("correlation", "stream", "on_stream", "on_correlation")
+        return {name: [getattr(a, name) for a in args] for name in fields_of_wait}
+    columns: dict[str, list[Any]] = {
+        "name": [event.name for event in events],
+        "dur": [event.dur for event in events],
+    }
+    if group == "api" or group in DEVICE_GROUPS:
+        columns["correlation"] = [a.correlation for a in args]
+    if group in DEVICE_GROUPS:
+        columns["bytes"] = [a.bytes for a in args]
+    if group in ("operator", "operator_or_range"):
+        columns["sequence"] = [a.sequence for a in args]
+        columns["forward_thread"] = [a.forward_thread for a in args]
+    if group in ("operator", "operator_or_range", "range"):
+        shapes = [a.shapes or a.shapes_2021 for a in args]
+        if any(shapes):
+            columns["shapes"] = _texts(shapes)
+            columns["dtypes"] = _texts([a.dtypes for a in args])
+            columns["arguments"] = _texts([a.arguments for a in args])
+    if group == "kernel" and any(a.collective for a in args):
+        sizes = ("elements_in", "elements_out", "group_size")
+        for name in ("collective", "dtype", "group", "group_ranks", *sizes):
+            columns[name] = [getattr(a, name) for a in args]
+    return columns

@@ -1,0 +1,139 @@
+"""Joins a trace's tables. Each link is a column of row numbers in `host`, -1 for none.
+
+host.parent    the event that encloses this one on its thread
+host.forward   of a backward node: the forward operator that made it
+device.launch  the api call that launched this work
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from stepscope.common.errors import Notice
+from stepscope.common.text import format_ms, plural
+from stepscope.trace import vocabulary
+from stepscope.trace.columns import follow, ints, named, of_kind, per_name
+from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.nesting import find_parents, innermost
+from stepscope.trace.schema import DEVICE, HOST, WORK_KIND, Trace
+
+
+def link(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace:
+    """Sorts `host` by thread and time and `device` by time, and adds the links."""
+    host = _nest(trace.host.select(list(HOST)))
+    host = host.with_columns(forward=_forward_rows(host))
+    device = trace.device.select(list(DEVICE)).sort("start", "end", maintain_order=True)
+    device = device.with_columns(
+        kind=_work_kinds(device, communication), launch=_launch_rows(host, device)
+    )
+    launches = of_kind(host, "api") & named(host, vocabulary.KERNEL_LAUNCH)
+    lost = device.is_empty() and (trace.device_lost or bool(launches.any()))
+    linked = replace(trace, host=host, device=device, device_lost=lost)
+    return replace(linked, notices=(*trace.notices, *_notices(linked, int(launches.sum()))))
+
+
+def launch_times(trace: Trace, column: str, missing: int) -> Ints:
+    """The `start` or `end` of each piece of device work's launch call."""
+    return follow(ints(trace.host, column), ints(trace.device, "launch"), missing)
+
+
+def launching_operators(trace: Trace) -> Ints:
+    """The innermost operator around each piece of device work's launch."""
+    operators = innermost(ints(trace.host, "parent"), of_kind(trace.host, "operator"))
+    return follow(operators, ints(trace.device, "launch"))
+
+
+def blocking_calls(trace: Trace) -> Mask:
+    """The api calls that return only once the device has caught up."""
+    blocking = named(trace.host, vocabulary.SYNCHRONIZE) | named(
+        trace.host, vocabulary.BLOCKING_COPY
+    )
+    # An "async" copy still blocks if it goes through pageable memory.
+    pageable = ints(trace.device, "launch")[named(trace.device, vocabulary.PAGEABLE_COPY)]
+    blocking[pageable[pageable >= 0]] = True
+    return blocking & of_kind(trace.host, "api")
+
+
+def _nest(host: pl.DataFrame) -> pl.DataFrame:
+    threads, starts, ends = (ints(host, column) for column in ("thread", "start", "end"))
+    # Of events with equal times, a frame encloses a range, that an operator, and that a call.
+    depth = np.array([2, 1, 0, 3], np.int8)[host["kind"].to_physical().to_numpy()]
+    order = np.lexsort((depth - 4 * (ends - starts), starts, threads))
+    parents = find_parents(threads[order], starts[order], ends[order])
+    columns = [host[name].rechunk().gather(order) for name in host.columns]
+    return pl.DataFrame(columns).with_columns(parent=parents)
+
+
+def _forward_rows(host: pl.DataFrame) -> Ints:
+    numbered = (
+        host.select("thread", "start", "sequence", "backward", "forward_thread")
+        .with_row_index("row")
+        .filter(pl.col("sequence") >= 0)
+        .with_columns(pl.col("backward").fill_null(False), pl.col("forward_thread").fill_null(0))
+        .sort("start", "row")
+    )
+    makers = numbered.filter(~pl.col("backward")).select("sequence", "thread", "start", maker="row")
+    nodes = numbered.filter("backward").select("row", "sequence", "start", "forward_thread")
+    forward = np.full(len(host), -1)
+    if makers.is_empty() or nodes.is_empty():
+        return forward
+    # Each thread counts for itself. Torch's id of a thread stands for the one that fits it best.
+    votes = nodes.join(makers.select("sequence", "thread").unique(), on="sequence")
+    threads = votes.group_by("forward_thread").agg(pl.col("thread").mode().min())
+    nodes = nodes.join(threads, on="forward_thread", maintain_order="left")
+    for keys in (["sequence"], ["sequence", "thread"]):
+        # Operators that make no node repeat the number, so the last one made this node.
+        found = nodes.join_asof(makers, on="start", by=keys, check_sortedness=False)
+        found = found.drop_nulls("maker")
+        forward[found["row"].to_numpy()] = found["maker"].to_numpy()
+        if len(found) == len(nodes) and makers["thread"].n_unique() == 1:
+            break
+    # The engine's wrapper loses its number when a hook records anything.
+    parents, linked = ints(host, "parent"), np.flatnonzero(forward >= 0)
+    unnumbered = np.append(named(host, vocabulary.BACKWARD_NODE) & (forward < 0), False)
+    linked = linked[unnumbered[parents[linked]]]
+    forward[parents[linked]] = forward[linked]
+    return forward
+
+
+def _launch_rows(host: pl.DataFrame, device: pl.DataFrame) -> Ints:
+    correlations, wanted = ints(host, "correlation"), ints(device, "correlation")
+    calls = np.flatnonzero(of_kind(host, "api") & (correlations >= 0))
+    calls = calls[np.argsort(correlations[calls], kind="stable")]
+    candidates = np.append(calls, -1)[np.searchsorted(correlations[calls], wanted)]
+    return np.where(follow(correlations, candidates) == wanted, candidates, -1)
+
+
+def _work_kinds(device: pl.DataFrame, extra: re.Pattern[str] | None) -> pl.Series:
+    kernels = (device["category"] == "kernel").fill_null(True).to_numpy()
+    known = kernels & per_name(device["name"], vocabulary.is_communication, bool)
+    if extra:
+        known |= named(device, extra)
+    is_collective = pl.lit(pl.Series(known)) & (pl.col("kind") == "compute")
+    kind = pl.when(is_collective).then(pl.lit("communication", WORK_KIND)).otherwise("kind")
+    return device.select(kind).to_series()
+
+
+def _notices(trace: Trace, launch_count: int) -> list[Notice]:
+    source, notices = trace.identity.source, []
+    if trace.device_lost and not trace.cut_short:
+        message = (
+            f"the profiler lost the device events: {plural(launch_count, 'kernel launch call')} "
+            "and no device work, so there is no breakdown. Check that CUPTI loads and that no "
+            "other profiler holds it"
+        )
+        notices.append(Notice("device_events_lost", source, launch_count, message))
+    launched = ints(trace.device, "launch") >= 0
+    if launched.any() and (count := int((~launched).sum())):
+        message = f"{plural(count, 'device event')} with no launch in the file: in no operator"
+        notices.append(Notice("no_launch", source, count, message))
+    lead = (launch_times(trace, "start", 0) - ints(trace.device, "start"))[launched]
+    if count := int((lead > 0).sum()):
+        message = (
+            f"{plural(count, 'device event')} stamped before the launch, by up to "
+            f"{format_ms(lead.max() / 1e6)}: the clocks disagree, and the times were kept"
+        )
+        notices.append(Notice("before_launch", source, count, message))
+    return notices

@@ -1,0 +1,60 @@
+"""The tree of host events, as an array of each row's parent. -1 stands for no row."""
+
+import numpy as np
+
+from stepscope.trace.columns import follow
+from stepscope.trace.intervals import Ints, Mask
+
+
+def find_parents(threads: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For rows sorted by thread, start and longest first: the nearest row that contains each."""
+    parents = np.arange(-1, len(ends) - 1)
+    parents[1:][threads[1:] != threads[:-1]] = -1
+    rows = np.flatnonzero(parents >= 0)
+    while len(rows):
+        # A guess that ends too early rules out all that its own guess has ruled out.
+        guess_ends = ends[parents[rows]]
+        rows = rows[(guess_ends < ends[rows]) | (guess_ends <= starts[rows])]
+        parents[rows] = parents[parents[rows]]
+        rows = rows[parents[rows] >= 0]
+    return parents
+
+
+def innermost(parents: Ints, chosen: Mask) -> Ints:
+    """For each row, the nearest chosen one among itself and those that enclose it."""
+    found = np.where(chosen, np.arange(len(parents)), parents)
+    rows = np.flatnonzero(found >= 0)
+    while len(rows := rows[~chosen[found[rows]]]):
+        found[rows] = found[found[rows]]
+        rows = rows[found[rows] >= 0]
+    return found
+
+
+def outermost(parents: Ints, chosen: Mask) -> Ints:
+    """For each row, the farthest chosen one among itself and those that enclose it."""
+    enclosed = follow(innermost(parents, chosen), parents) >= 0
+    return innermost(parents, chosen & ~enclosed)
+
+
+def sum_into(rows: Ints, amounts: Ints, size: int) -> Ints:
+    """Adds up the amounts by row, exactly."""
+    totals = np.zeros(size + 1, np.int64)
+    np.add.at(totals, rows, amounts)
+    return totals[:-1]  # the last entry took those with no row
+
+
+def own_share(parents: Ints, amounts: Ints) -> Ints:
+    """Each row's amount less that of its children."""
+    return np.maximum(amounts - sum_into(parents, amounts, len(parents)), 0)
+
+
+def with_descendants(parents: Ints, amounts: Ints) -> Ints:
+    """Each row's amount plus that of everything inside it."""
+    totals = amounts.copy()
+    rows = np.flatnonzero(amounts)
+    carried = amounts[rows]
+    while len(rows):
+        rows = parents[rows]
+        rows, carried = rows[rows >= 0], carried[rows >= 0]
+        np.add.at(totals, rows, carried)
+    return totals
