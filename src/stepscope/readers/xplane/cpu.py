@@ -1,0 +1,85 @@
+"""XLA's CPU backend has no device plane: its operators run on the host's threads."""
+
+import numpy as np
+import polars as pl
+
+from stepscope.readers.xplane import hlo, host
+from stepscope.readers.xplane.plane import by_name
+from stepscope.trace.schema import DEVICE, conform
+
+IS_OPERATOR = (
+    pl.col("hlo_op").is_not_null()
+    & pl.col("correlation_id").is_null()
+    & (pl.col("name") == pl.col("hlo_op"))
+)
+_CONTROL_FLOW = r"^(?:while|call|closed_call|cond|conditional)(?:\.|$)"
+
+
+def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
+    """The work of each of JAX's CPU devices."""
+    operators = events.filter(IS_OPERATOR).select(
+        "name",
+        "start",
+        "end",
+        "run_id",
+        "_p",
+        "_pt",
+        stream="thread",
+        framework_name="hlo_module",
+        device=pl.col("device_ordinal").fill_null(0),
+    )
+    operators = _extend_to_completion(hlo.holds_others(operators), events)
+    name = pl.col("name")
+    traits = by_name(
+        operators["name"],
+        kind=hlo.work_kind(name, pl.lit(None, pl.String), name),
+        controls=name.str.contains(_CONTROL_FLOW),
+    )
+    # A loop may hand its whole body to other threads.
+    operators = operators.with_columns(traits).with_columns(
+        holds=pl.col("holds") | pl.col("controls"), category=pl.lit("kernel", pl.Categorical)
+    )
+    calls = _jit_calls(events)
+    return {
+        index: conform(hlo.flatten(_link(operators.filter(device=index), calls)), DEVICE)
+        for index in operators["device"].unique().sort()
+    }
+
+
+def _extend_to_completion(operators: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+    """An operator that spreads over the thread pool returns at once; "end: NAME" follows later."""
+    completions = events.drop_nulls("_c").select("name", "end", _p="_c", _pt="_ct")
+    (is_completion,) = by_name(completions["name"], is_it=pl.col("name").str.starts_with("end: "))
+    ends = completions.filter(is_completion).group_by("_p", "_pt").agg(done=pl.col("end").max())
+    joined = operators.join(ends, on=["_p", "_pt"], how="left")
+    return joined.with_columns(end=pl.max_horizontal("end", "done"))
+
+
+def _function(name: pl.Expr) -> pl.Expr:
+    """What the call "PjitFunction(<lambda>)" and its program "jit__lambda" have in common."""
+    bare = name.cast(pl.String).str.replace(host.JIT_CALL, "${1}")
+    return bare.str.replace(r"^(?:jit[_(])+", "").str.replace_all(r"[\W_]", "")
+
+
+def _jit_calls(events: pl.DataFrame) -> pl.DataFrame:
+    inner = events.filter("is_jit_call", kind="operator")
+    return inner.select("start", "row", function=_function(pl.col("name"))).sort("start")
+
+
+def _link(operators: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """Adds `correlation`. No id joins a run to its call, but a function's runs keep their order."""
+    key = ["framework_name", "run_id"]
+    runs = operators.group_by(key).agg(pl.col("start").min()).drop_nulls().sort("start")
+    runs = runs.with_columns(function=_function(pl.col("framework_name")))
+    linked = [runs.clear().with_columns(row=pl.lit(None, pl.Int64))]
+    for (function,), own in runs.group_by("function"):
+        own_calls = calls.filter(function=function)
+        latest = np.searchsorted(own_calls["start"], own["start"], side="right") - 1
+        order = np.arange(own.height)
+        # The latest pairing in which no run precedes its call. The first may have none in the file.
+        paired = order + (latest - order).min()
+        linked.append(
+            own.filter(paired >= 0).with_columns(own_calls["row"].gather(paired[paired >= 0]))
+        )
+    launches = pl.concat(linked).select(*key, correlation=host.correlation_of(pl.col("row")))
+    return operators.join(launches, on=key, how="left")

@@ -1,0 +1,176 @@
+"""The work and the step markers on the plane of a TPU or a GPU."""
+
+import re
+
+import polars as pl
+
+from stepscope.readers.xplane import hlo, host
+from stepscope.readers.xplane.plane import Plane, Stats, by_name
+from stepscope.readers.xplane.space import decode
+from stepscope.trace.schema import DEVICE, MARKS, WORK_KIND, conform
+
+_OPERATOR_STATS: Stats = {
+    "hlo_category": pl.Categorical,
+    "tf_op": pl.Categorical,
+    "flops": pl.Int64,
+    "bytes_accessed": pl.Int64,
+}
+_DETAILS = ["memcpy_details", "memset_details"]
+_SCOPES = ["scope", "tf_op", "level 0", "hlo_op"]  # where a kernel's origin may be, best first
+_STREAM = re.compile(r"Stream #\d+")
+
+
+def read_runs(plane: Plane) -> pl.DataFrame:
+    """Runs of compiled programs. A name keeps its program's id only if programs share it."""
+    runs = plane.events(plane.lines_named("XLA Modules"), host.CONSUMER).sort("start")
+    short = pl.col("name").str.replace(r"\(-?\d+\)$", "")
+    name = pl.when(short.is_unique()).then(short).otherwise("name")
+    return runs.with_columns(by_name(runs["name"], name=name))
+
+
+def read_steps(plane: Plane) -> pl.DataFrame:
+    steps = plane.events(plane.lines_named("Steps"), {"step_num": pl.Int64}).sort("start")
+    number = pl.col("name").cast(pl.String).str.extract(r"([0-9]+)$").cast(pl.Int64, strict=False)
+    steps = steps.with_columns(
+        name=pl.lit("Steps"), kind=pl.lit("steps"), step=pl.coalesce("step_num", number)
+    )
+    return conform(steps, MARKS)
+
+
+def read_operators(plane: Plane, runs: pl.DataFrame) -> pl.DataFrame:
+    """The line "XLA Ops", with the correlation of each one's run. Other lines repeat its time."""
+    events = plane.events(plane.lines_named("XLA Ops"), _OPERATOR_STATS)
+    key = ["name", "display_name", "hlo_category", "tf_op"]
+    operators = events.join(
+        _describe(events.select(key).unique()), on=key, nulls_equal=True
+    ).select(
+        "start",
+        "end",
+        "kind",
+        "flops",
+        "framework_name",
+        "collective",
+        "elements",
+        "dtype",
+        "group_size",
+        name="short_name",
+        stream="line",
+        bytes="bytes_accessed",
+        category="hlo_category",
+    )
+    operators = hlo.flatten(hlo.holds_others(operators)).sort("start")
+    in_run = operators.select("start").join_asof(
+        runs.select("start", "end", "correlation"), on="start"
+    )
+    correlation = in_run.select(pl.when(pl.col("start") <= pl.col("end")).then("correlation"))
+    return conform(operators.with_columns(correlation.to_series()), DEVICE)
+
+
+def _describe(operators: pl.DataFrame) -> pl.DataFrame:
+    """Adds to distinct operators what their HLO text and category say."""
+    text, shown, category, scope = (
+        pl.col(name).cast(pl.String) for name in ("name", "display_name", "hlo_category", "tf_op")
+    )
+    operators = operators.with_columns(
+        short_name=pl.coalesce(text.str.extract(r"^%?(\S+) = "), shown.replace("", None), text),
+        framework_name=scope.str.strip_suffix(":").replace("", None),
+    ).with_columns(kind=hlo.work_kind(pl.col("short_name"), category, text))
+    # An asynchronous collective's operators last as long as the wait, which gives no bandwidth.
+    is_whole = hlo.is_collective(category) & ~category.str.contains("start|done|send|recv")
+    whole = operators.filter(is_whole)["name"].unique()
+    details = pl.DataFrame(
+        [(name, *hlo.describe_collective(name)) for name in whole],
+        {"name": pl.Categorical, "elements": pl.Int64, "dtype": pl.String, "group_size": pl.Int64},
+        orient="row",
+    )
+    collective = pl.when(is_whole).then(category.str.replace_all("-| fusion", ""))
+    return (
+        operators.join(details, on="name", how="left")
+        .with_columns(collective=collective)
+        .with_columns(pl.col(pl.String).cast(pl.Categorical))
+    )
+
+
+def read_kernels(plane: Plane) -> pl.DataFrame:
+    """A GPU's streams. Its other lines are derived from them."""
+    streams = [line for line in plane.lines if _STREAM.match(decode(line.name))]
+    wanted: Stats = {"correlation_id": pl.Int64} | dict.fromkeys(_DETAILS + _SCOPES, pl.Categorical)
+    events = plane.events(streams, wanted)
+    key = ["name", *_DETAILS, "hlo_op"]
+    events = events.join(_describe_kernels(events.select(key).unique()), on=key, nulls_equal=True)
+    scopes = (
+        by_name(events[column], **{column: _useful_scope(pl.col("name"))})[0] for column in _SCOPES
+    )
+    kernels = events.with_columns(
+        name="plain_name",
+        stream="line",
+        correlation="correlation_id",
+        framework_name=pl.coalesce(scopes),
+    )
+    return conform(kernels, DEVICE)
+
+
+def _useful_scope(scope: pl.Expr) -> pl.Expr:
+    return pl.when(~scope.is_in(["", "XlaModule:"])).then(scope.str.strip_suffix(":"))
+
+
+def _describe_kernels(kernels: pl.DataFrame) -> pl.DataFrame:
+    name, copy, fill, operator = (
+        pl.col(column).cast(pl.String) for column in ("name", *_DETAILS, "hlo_op")
+    )
+    # ROCm carries out some copies and memsets with kernels of its own.
+    category = (
+        pl.when(
+            copy.is_not_null()
+            | name.str.contains(r"^(Memcpy([HDP]2[HDP]|Other)?$|__amd_rocclr_copy)")
+        )
+        .then(pl.lit("memcpy"))
+        .when(fill.is_not_null() | name.str.contains(r"^(Memset$|__amd_rocclr_fill)"))
+        .then(pl.lit("memset"))
+        .when(name.str.contains(r"^CudaGraphExec\b"))
+        .then(pl.lit("graph"))
+        .otherwise(pl.lit("kernel"))
+    )
+    kind = (
+        pl.when(hlo.is_collective(operator))
+        .then(pl.lit("communication", WORK_KIND))
+        .when(category.str.starts_with("mem"))
+        .then(pl.lit("copy", WORK_KIND))
+        .otherwise(pl.lit("compute", WORK_KIND))
+    )
+    way = name.str.extract(r"^Memcpy([HDP]2[HDP])$").str.replace("2", "to")
+    source, target = (
+        copy.str.extract(rf"kind_{end}:(\w+)").str.to_titlecase() for end in ("src", "dst")
+    )
+    plain_name = pl.coalesce(
+        pl.format("Memcpy {} ({} -> {})", way, source, target),
+        pl.format("Memcpy {}", way),
+        name.replace("Memset", "Memset (Device)"),
+    )
+    size = pl.coalesce(copy, fill).str.extract(r"\b(?:size|num_bytes):([0-9]+)")
+    return kernels.with_columns(
+        plain_name=plain_name.cast(pl.Categorical),
+        category=category.cast(pl.Categorical),
+        kind=kind,
+        bytes=size.cast(pl.Int64, strict=False),
+    )
+
+
+def drop_cut_runs(runs: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
+    """Leaves out a program's first or last run if the capture holds only a part of it.
+
+    Such a run is shorter than every other and has fewer operators. It would pass for a fast step.
+    """
+    starts = work["start"].sort()
+    operators = starts.search_sorted(runs["end"]).cast(pl.Int64) - starts.search_sorted(
+        runs["start"]
+    )
+    position = pl.int_range(pl.len())
+    is_edge = (position == 0) | (position == pl.len() - 1)
+
+    def under_the_rest(size: pl.Expr) -> pl.Expr:
+        return size < size.filter(~pl.col("is_edge")).min().over("name")
+
+    is_cut = under_the_rest(pl.col("operators")) & under_the_rest(pl.col("end") - pl.col("start"))
+    counted = runs.with_columns(operators=operators, is_edge=is_edge)
+    return counted.filter(~is_cut.fill_null(False)).select(runs.columns)

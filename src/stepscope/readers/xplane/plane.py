@@ -1,0 +1,175 @@
+"""One plane's events as a frame, with a column for each stat that is asked for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from stepscope.readers.xplane.space import Message, decode
+from stepscope.readers.xplane.wire import Field, Ints, Messages
+
+Stats = Mapping[str, type[pl.DataType]]  # a stat's name, and Int64, Float64 or Categorical
+UNIX_TIME_FROM_NS = 10**17  # earlier timestamps count from the start of the capture
+_EVENTS_AT_ONCE = 1 << 15
+_STORED_AS = {"scope": "name"}  # this stat's own name is taken by the event's
+# Field numbers of xplane.proto.
+_KEY, _VALUE = 1, 2  # of a map's entry
+_NAME, _DISPLAY_NAME, _METADATA_STATS = 2, 4, 5
+_METADATA_ID, _OFFSET_PS, _DURATION_PS, _EVENT_STATS, _OCCURRENCES = 1, 2, 3, 4, 5
+_DOUBLE, _UNSIGNED, _SIGNED, _STRING, _REFERENCE = 2, 3, 4, 5, 7
+
+
+class Plane:
+    def __init__(self, message: Message, origin_ns: int = 0) -> None:
+        self.name = decode(message.name)
+        self.lines: list[Message] = [line for line in message.lines if line.events]
+        self.dropped = 0  # events with no proper start and end
+        self._message = message
+        self._origin_ns = origin_ns
+
+    def lines_named(self, *names: str) -> list[Message]:
+        return [line for line in self.lines if decode(line.name) in names]
+
+    def stats(self, wanted: Stats) -> dict[str, Message]:
+        """The plane's own stats; None for those that it lacks."""
+        stats = Messages.join(list(self._message.stats))
+        columns = self._spread(np.zeros(stats.count, np.int64), stats, 1, wanted)
+        return {column.name: column.item() for column in columns}
+
+    def events(self, lines: Sequence[Message], wanted: Stats) -> pl.DataFrame:
+        """`line` (its id), `name`, `display_name`, `start`, `end` and the stats."""
+        pieces = (self._decode_events(*batch, wanted) for batch in self._batches(lines))
+        events = pl.concat(pieces)
+        timed = events.filter("timed", pl.col("end") >= pl.col("start"))
+        self.dropped += events.height - timed.height
+        # A stat that all events of a name share is stored once, beside the name.
+        metadata = self._metadata(timed["id"].unique(), wanted)
+        rows = timed["id"].replace_strict(
+            metadata["id"], range(metadata.height), default=None, return_dtype=pl.UInt32
+        )
+        shared = [name for name in wanted if metadata[name].count()]
+        return timed.drop("id", "timed").with_columns(
+            metadata["name"].gather(rows).fill_null("(unnamed)"),
+            metadata["display_name"].gather(rows),
+            *(pl.coalesce(name, metadata[name].gather(rows)) for name in shared),
+        )
+
+    def _batches(self, lines: Sequence[Message]) -> Iterator[tuple[list[bytes], Ints, Ints]]:
+        """Events with their lines' ids and timestamps. Short lines share a batch."""
+        events: list[bytes] = []
+        parts: list[tuple[int, int, int]] = []
+
+        def batch() -> tuple[list[bytes], Ints, Ints]:
+            ids, timestamps, counts = np.array(parts, np.int64).reshape(-1, 3).T
+            return events, ids.repeat(counts), timestamps.repeat(counts)
+
+        for line in lines:
+            timestamp = line.timestamp_ns
+            timestamp -= self._origin_ns if timestamp >= UNIX_TIME_FROM_NS else 0
+            for first in range(0, len(line.events), _EVENTS_AT_ONCE):
+                part = line.events[first : first + _EVENTS_AT_ONCE]
+                events += part
+                parts.append((line.id, timestamp, len(part)))
+                if len(events) >= _EVENTS_AT_ONCE:
+                    yield batch()
+                    events, parts = [], []
+        yield batch()
+
+    def _decode_events(
+        self, raw: list[bytes], lines: Ints, timestamps: Ints, wanted: Stats
+    ) -> pl.DataFrame:
+        events = Messages.join(raw)
+        offsets = events.column(_OFFSET_PS)
+        columns = {
+            "line": lines,
+            "id": events.column(_METADATA_ID),
+            "start": timestamps + offsets // 1000,
+            "end": timestamps + (offsets + events.column(_DURATION_PS)) // 1000,
+            "timed": events.column(_OCCURRENCES) == 0,  # else it is a total, with no start
+        }
+        stats = self._spread(*events.inner(_EVENT_STATS), events.count, wanted)
+        return pl.DataFrame(columns).with_columns(stats)
+
+    @cached_property
+    def _event_entries(self) -> tuple[list[bytes], Ints]:
+        entries = list(self._message.event_metadata)
+        return entries, Messages.join(entries).column(_KEY)
+
+    def _metadata(self, ids: pl.Series, wanted: Stats) -> pl.DataFrame:
+        entries, keys = self._event_entries
+        used = np.flatnonzero(np.isin(keys, ids.to_numpy()))
+        owners, values = Messages.join(list(map(entries.__getitem__, used.tolist()))).inner(_VALUE)
+        columns = {
+            "id": keys[used][owners],
+            "name": values.text_column(_NAME).cast(pl.Categorical),
+            "display_name": values.text_column(_DISPLAY_NAME).cast(pl.Categorical),
+        }
+        stats = self._spread(*values.inner(_METADATA_STATS), values.count, wanted)
+        return pl.DataFrame(columns).with_columns(stats).unique("id")
+
+    @cached_property
+    def _stat_names(self) -> pl.DataFrame:
+        """`id` and `name`. These also hold the strings that stats refer to."""
+        entries = Messages.join(list(self._message.stat_metadata))
+        owners, values = entries.inner(_VALUE)
+        names = values.text_column(_NAME).cast(pl.Categorical)
+        table = pl.DataFrame({"id": entries.column(_KEY)[owners], "name": names})
+        return table.unique("id").sort("id")
+
+    def _spread(self, owners: Ints, stats: Messages, rows: int, wanted: Stats) -> list[pl.Series]:
+        """A column for each wanted stat, with a row for each message that can hold stats."""
+        ids, names = stats.column(_METADATA_ID), self._stat_names
+        fields = {number: stats.integers(number) for number in (_UNSIGNED, _SIGNED, _REFERENCE)}
+        fields |= {_DOUBLE: stats.doubles(_DOUBLE), _STRING: stats.sized(_STRING)}
+        columns = []
+        for name, dtype in wanted.items():
+            column = pl.Series(name, dtype=dtype).extend_constant(None, rows)
+            for stat_id in names.filter(name=_STORED_AS.get(name, name))["id"]:
+                is_wanted = ids == stat_id
+                for number, field in fields.items():
+                    chosen = np.flatnonzero(is_wanted[field.owner])
+                    if chosen.size:
+                        found = Field(field.owner[chosen], field.value[chosen], field.end[chosen])
+                        values = _convert(self._values(stats, number, found), dtype)
+                        column = pl.select(
+                            pl.coalesce(_place(values, owners[found.owner], rows), column).alias(
+                                name
+                            )
+                        ).to_series()
+            columns.append(column)
+        return columns
+
+    def _values(self, stats: Messages, number: int, field: Field) -> pl.Series:
+        if number == _STRING:
+            return stats.texts(field.value, field.end)
+        if number == _REFERENCE:
+            ids = self._stat_names["id"].to_numpy()
+            rows = np.searchsorted(ids, field.value).clip(max=len(ids) - 1)
+            return (
+                self._stat_names["name"].gather(rows).set(pl.Series(ids[rows] != field.value), None)
+            )
+        return pl.Series(field.value.view(np.float64) if number == _DOUBLE else field.value)
+
+
+def _convert(values: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
+    """Writers are free to store a number as text, or a name as a number."""
+    if values.dtype != dtype and pl.Categorical in (values.dtype, dtype):
+        values = values.cast(pl.String)
+    return values.cast(dtype, strict=False)
+
+
+def _place(values: pl.Series, rows: Ints, height: int) -> pl.Series:
+    """A column that has `values` at `rows`, and is null elsewhere."""
+    source = np.full(height, len(values))
+    source[rows] = np.arange(len(values))
+    return values.extend_constant(None, 1).gather(source)
+
+
+def by_name(names: pl.Series, **columns: pl.Expr) -> list[pl.Series]:
+    """Evaluates expressions over the column `name` once for each distinct name, not each event."""
+    distinct = names.unique().alias("key").to_frame()
+    table = distinct.with_columns(name=pl.col("key").cast(pl.String)).select("key", **columns)
+    table = table.with_columns(pl.col(pl.String).cast(pl.Categorical))
+    joined = names.alias("key").to_frame().join(table, on="key", how="left", maintain_order="left")
+    return joined.drop("key").get_columns()

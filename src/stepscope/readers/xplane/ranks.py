@@ -1,0 +1,174 @@
+"""Splits a profile's planes into ranks."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from stepscope.common.errors import InputError, Notice
+from stepscope.readers.source import Progress
+from stepscope.readers.xplane import cpu, devices, host
+from stepscope.readers.xplane.plane import UNIX_TIME_FROM_NS, Plane, Stats
+from stepscope.readers.xplane.space import Message, decode, read_space
+from stepscope.readers.xplane.wire import WireError
+from stepscope.trace.schema import DEVICE, HOST, MARKS, MEMORY, Identity, Trace, conform
+
+_DEVICE_PLANE = re.compile(r"/device:(TPU|GPU):([0-9]{1,6})")
+_DEVICE_STATS: Stats = {
+    **dict.fromkeys(["device_type_string", "gpu_device_name", "device_vendor"], pl.Categorical),
+    **dict.fromkeys(["peak_teraflops_per_second", "peak_hbm_bw_gigabytes_per_second"], pl.Float64),
+    "memory_size": pl.Int64,
+}
+
+
+def read_ranks(path: Path, progress: Progress | None) -> list[Trace]:
+    space = read_space(path, progress)
+    try:
+        return _Profile(path, space).traces()
+    except WireError:
+        raise InputError(f"{path}: is damaged inside; copy it again in binary mode") from None
+
+
+class _Profile:
+    def __init__(self, path: Path, space: Message) -> None:
+        self._space = space
+        self._identity = Identity(
+            source=str(path),
+            host_name=next(map(decode, space.hostnames), None),
+            origin_ns=_origin_ns(space),
+        )
+        self._planes = [Plane(plane, self._identity.origin_ns) for plane in space.planes]
+        self._notices: list[Notice] = []
+        host_planes = [plane for plane in self._planes if plane.name.startswith("/host:")]
+        self._events = host.read_host(host_planes or [Plane(space.planes.add())])
+
+    def traces(self) -> list[Trace]:
+        traces = self._accelerators()
+        events = self._events
+        if not traces:
+            traces = [
+                Trace(
+                    identity=replace(self._identity, device_index=index, device="CPU"), device=work
+                )
+                for index, work in cpu.read_operators(events).items()
+            ]
+            events = events.filter(~cpu.IS_OPERATOR)
+        traces = self._with_host(traces or [Trace(identity=self._identity)], events)
+        said = [
+            " ".join(decode(text).split())[:200]
+            for text in (*self._space.errors, *self._space.warnings)
+        ]
+        quoted = " The profiler says: " + " ".join(f'"{text}"' for text in said[:3]) if said else ""
+        if all(
+            trace.host.is_empty() and trace.device.is_empty() and trace.marks.is_empty()
+            for trace in traces
+        ):
+            raise InputError(
+                f"{self._identity.source}: holds no events; nothing ran during the capture.{quoted}"
+            )
+        self._warn("profiler", len(said), f"The capture may be incomplete.{quoted}")
+        dropped = sum(plane.dropped for plane in self._planes)
+        self._warn("incomplete_events", dropped, "Left out events with no proper start and end.")
+        return [replace(traces[0], notices=tuple(dict.fromkeys(self._notices))), *traces[1:]]
+
+    def _accelerators(self) -> list[Trace]:
+        traces = []
+        for plane in self._planes:
+            found = _DEVICE_PLANE.fullmatch(plane.name)
+            if found and plane.lines:
+                trace = self._accelerator(plane, found[1], int(found[2]))
+                traces += [trace] if trace.device.height or trace.marks.height else []
+        sparse = sum("SparseCore" in plane.name and bool(plane.lines) for plane in self._planes)
+        self._warn("sparse_cores", sparse, "Left out SparseCore planes; waits for them do count.")
+        return sorted(traces, key=lambda trace: trace.identity.device_index or 0)
+
+    def _accelerator(self, plane: Plane, family: str, index: int) -> Trace:
+        runs = devices.read_runs(plane)
+        launches = host.find_launches(self._events, runs)
+        runs = runs.with_columns(correlation=host.correlation_of(pl.lit(launches)))
+        work = (
+            devices.read_kernels(plane) if family == "GPU" else devices.read_operators(plane, runs)
+        )
+        if work.is_empty() and runs.height:
+            message = "The profile has no operators, so each whole program counts as compute."
+            self._warn("no_operators", 1, message)
+            work = conform(
+                runs.with_columns(kind=pl.lit("compute"), category=pl.lit("module"), stream="line"),
+                DEVICE,
+            )
+        whole_runs = devices.drop_cut_runs(runs, work)
+        message = "A run that the capture's edge cut short is not taken for a step."
+        self._warn("cut_runs", runs.height - whole_runs.height, message)
+        self._check_buffers(plane)
+        modules = conform(whole_runs.with_columns(kind=pl.lit("module")), MARKS)
+        return Trace(
+            identity=_with_device(self._identity, plane, family, index),
+            device=work,
+            marks=pl.concat([devices.read_steps(plane), modules]),
+        )
+
+    def _check_buffers(self, plane: Plane) -> None:
+        notes = plane.events(plane.lines_named("XLA TraceMe"), {})
+        count = notes.filter(name="Trace Buffers Dropped").height
+        message = "The device's trace buffers overflowed, so work is missing; record fewer steps."
+        self._warn("lost_events", count, message)
+
+    def _with_host(self, traces: list[Trace], events: pl.DataFrame) -> list[Trace]:
+        launched = [trace.device["correlation"].drop_nulls().unique() for trace in traces]
+        anyones = pl.concat(launched).unique()
+        spans = conform(host.spans(events, anyones), HOST)
+        annotations, allocations = host.annotations(events), host.allocations(events)
+        completed = []
+        for trace, own in zip(traces, launched, strict=True):
+            others = anyones.filter(~anyones.is_in(own.implode()))
+            memory = allocations.filter(pl.col("device").eq_missing(trace.identity.device_index))
+            capacity = trace.identity.device_memory_bytes or next(iter(memory["capacity"]), None)
+            completed.append(
+                replace(
+                    trace,
+                    identity=replace(trace.identity, device_memory_bytes=capacity),
+                    host=spans.filter(
+                        ~pl.col("correlation").is_in(others.implode()).fill_null(False)
+                    ),
+                    marks=pl.concat([trace.marks, annotations]),
+                    memory=conform(memory, MEMORY),
+                )
+            )
+        return completed
+
+    def _warn(self, kind: str, count: int, message: str) -> None:
+        if count:
+            self._notices.append(Notice(kind, self._identity.source, count, message))
+
+
+def _origin_ns(space: Message) -> int:
+    """Lines count from the capture's start; in some writers' files, from 1970."""
+    for plane in space.planes:
+        if plane.name == b"Task Environment":
+            start: int | None = Plane(plane).stats({"profile_start_time": pl.Int64})[
+                "profile_start_time"
+            ]
+            if start and start > 0:
+                return start
+    stamps = (line.timestamp_ns for plane in space.planes for line in plane.lines)
+    return min((stamp for stamp in stamps if stamp >= UNIX_TIME_FROM_NS), default=0)
+
+
+def _with_device(identity: Identity, plane: Plane, family: str, index: int) -> Identity:
+    stats = plane.stats(_DEVICE_STATS)
+
+    def peak(name: str, unit: float) -> float | None:
+        value = (stats[name] or 0) * unit
+        return value if 0 < value < math.inf else None
+
+    generic = f"{stats['device_vendor'] or ''} {family}".strip()
+    return replace(
+        identity,
+        device_index=index,
+        device=stats["gpu_device_name"] or stats["device_type_string"] or generic,
+        device_memory_bytes=stats["memory_size"] or None,
+        peak_flops=peak("peak_teraflops_per_second", 1e12),
+        peak_bytes_per_s=peak("peak_hbm_bw_gigabytes_per_second", 1e9),
+    )
