@@ -45,7 +45,7 @@ def read_work(export: Export) -> pl.DataFrame:
         _label(graphs, graph, "compute", "graph"),
     ]
     work = pl.concat(parts, how="diagonal").with_columns(pl.col("device").fill_null(0))
-    return export.keep_whole(work, "device events")
+    return export.keep_whole(work, "device event")
 
 
 def read_calls(export: Export) -> pl.DataFrame:
@@ -61,7 +61,7 @@ def read_calls(export: Export) -> pl.DataFrame:
         )
         for table in ("RUNTIME", "DRIVER")
     )
-    calls = _with_names(export, export.keep_whole(calls, "CUDA calls"), r"(_v\d+|_pt(sz|ds))+$")
+    calls = _with_names(export, export.keep_whole(calls, "CUDA call"), r"(_v\d+|_pt(sz|ds))+$")
     # A runtime call may share its id with the driver call inside it. The outer one keeps it.
     is_first = pl.col("correlation").is_first_distinct().over("process")
     return calls.sort("start", "end", descending=[False, True]).with_columns(

@@ -4,11 +4,13 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import polars as pl
 
 from stepscope.common.errors import InputError, Notice
+from stepscope.common.text import plural
 
 _ROWS_AT_ONCE = 100_000
 _TEXT_COLUMNS = {"name", "text", "value"}
@@ -71,7 +73,8 @@ class Export:
         """Drops, and counts, the rows that lack a process or a proper start and end."""
         whole = spans.filter(pl.col("end") >= pl.col("start"), pl.col("process").is_not_null())
         if count := spans.height - whole.height:
-            self.warn("incomplete_events", count, f"Left out {what} with no end or no process.")
+            message = f"left out {plural(count, what)} with no end or no process"
+            self.warn("incomplete_events", count, message)
         return whole
 
     def warn(self, kind: str, count: int, message: str) -> None:
@@ -89,10 +92,11 @@ class Export:
         for text, (name, dtype) in zip(texts, schema.items(), strict=True):
             shape = list[str | None] if dtype is pl.String else list[int | None]
             try:
-                columns.append(pl.Series(name, msgspec.json.decode(text, type=shape), dtype))
+                values: Any = msgspec.json.decode(text, type=shape)
             except msgspec.DecodeError:
                 raise InputError(
                     f"{self.path}: is damaged: {table} holds values of the wrong type; "
                     "export it again from its .nsys-rep"
                 ) from None
+            columns.append(pl.Series(name, values, dtype))
         return pl.DataFrame(columns)

@@ -29,8 +29,18 @@ def read_ranges(export: Export) -> pl.DataFrame:
         text_id="textId",
     )
     ranges = pl.concat(_split_text(_with_text(export, piece)) for piece in pieces)
-    ranges = export.keep_whole(ranges, "NVTX ranges")
+    ranges = ranges.with_columns(end=pl.when(~_left_open(export)).then("end"))
+    ranges = export.keep_whole(ranges, "NVTX range")
     return _tell_domains_apart(export, _mark_operators(ranges))
+
+
+def _left_open(export: Export) -> pl.Expr:
+    """nsys stamps a range that is open at exit by the system's clock, not the session's."""
+    clock = export.read("TARGET_INFO_SESSION_START_TIME", ns="systemClockNs")["ns"].drop_nulls()
+    length = export.read("ANALYSIS_DETAILS", ns="duration")["ns"].drop_nulls()
+    if clock.is_empty() or clock[0] <= 0:
+        return pl.lit(False)
+    return pl.col("start") >= pl.lit(max(clock[0], *length, 0))
 
 
 def _with_text(export: Export, rows: pl.DataFrame) -> pl.DataFrame:
@@ -65,26 +75,11 @@ def _mark_operators(ranges: pl.DataFrame) -> pl.DataFrame:
         | named(names.filter(names.str.contains(_OPERATOR)))
         | (pl.col("has_id") & named(names.filter(names.str.contains(r"^\w+::"))))
     )
-    # The engine's range around a backward node also holds the sums of its gradients, but only
-    # the node inside it carries the sequence number.
-    wraps_next = (
-        named(wrappers) & named(nodes).shift(-1) & (pl.col("end").shift(-1) <= pl.col("end"))
-    )
-    same_thread = pl.col("thread").shift(-1) == pl.col("thread")
-    inherited = pl.when(wraps_next & same_thread).then(pl.col("sequence").shift(-1))
-    return (
-        ranges.sort("process", "thread", "start", "end", descending=[False, False, False, True])
-        .with_columns(
-            kind=pl.when(is_operator)
-            .then(pl.lit("operator", HOST_KIND))
-            .otherwise(pl.lit("range", HOST_KIND)),
-            sequence=pl.coalesce("sequence", inherited),
-        )
-        .with_columns(
-            backward=pl.when(pl.col("sequence").is_not_null()).then(named(nodes) | named(wrappers))
-        )
-        .drop("has_id")
-    )
+    kind = pl.when(is_operator).then(pl.lit("operator")).otherwise(pl.lit("range"))
+    return ranges.with_columns(
+        kind=kind.cast(HOST_KIND),
+        backward=pl.when(pl.col("sequence").is_not_null()).then(named(nodes) | named(wrappers)),
+    ).drop("has_id")
 
 
 def _tell_domains_apart(export: Export, ranges: pl.DataFrame) -> pl.DataFrame:

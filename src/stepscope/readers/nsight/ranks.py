@@ -33,7 +33,7 @@ def read_ranks(export: Export) -> list[Trace]:
         )
     ]
     if reason := session.quote_problems(export, _LOST):
-        export.warn("lost_events", 1, f"Events are missing. {reason}")
+        export.warn("lost_events", 1, f"events are missing. {reason}")
     return [replace(traces[0], notices=tuple(export.notices)), *traces[1:]]
 
 
@@ -52,10 +52,10 @@ def _choose_processes(
             f"{export.path}: holds no CUDA work and no NVTX ranges. "
             + (reason or "Record with `nsys profile -t cuda,nvtx`.")
         )
-    if work.is_empty() and (reason := session.quote_problems(export, "CUDA|CUPTI")):
-        export.warn("no_device_events", 1, f"The file holds no GPU work. {reason}")
+    if not on_gpu and (reason := session.quote_problems(export, "CUDA|CUPTI")):
+        export.warn("no_device_events", 1, f"the file holds no GPU work. {reason}")
     if on_gpu and (others := annotated - on_gpu):
-        message = "Left out processes that have NVTX ranges but use no GPU, such as loader workers."
+        message = f"left out the NVTX ranges of processes that use no GPU ({len(others)})"
         export.warn("skipped_processes", len(others), message)
     return sorted(on_gpu or annotated)
 

@@ -37,7 +37,7 @@ def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
     )
     # A loop may hand its whole body to other threads.
     operators = operators.with_columns(traits).with_columns(
-        holds=pl.col("holds") | pl.col("controls"), category=pl.lit("kernel", pl.Categorical)
+        holds=pl.col("holds") | pl.col("controls"), category=pl.lit("hlo", pl.Categorical)
     )
     calls = _jit_calls(events)
     return {

@@ -23,7 +23,9 @@ _API = r"^(?:cu|cuda|hip)[A-Z]|^Mem(?:cpy|set)"
 _RUNTIME_THREAD = ("tf_", "pjrt", "tfrt", "py_xla", "EventFD", "futex", "Host Threads")
 _RUNTIME_NAME = (
     r"::|^(?:Pjit|PjRt|PJRT_|Tfrt|Xla|Executor|Eager|TFE_|ParseArguments|Handle input|Wait for "
-    r"|Allocate[A-Z]|MapDmaBuffer|DoEnqueue|Enqueue[A-Z]|FunctionRun|DevicePut|shard_arg|end: )"
+    r"|Allocate[A-Z]|MapDmaBuffer|DoEnqueue|Enqueue[A-Z]|FunctionRun|DevicePut|shard_arg|end: "
+    r"|ReadSyncFlag|(?:Acquire|Release) semaphore|RecordUsage|cpp_pjit|\w*Sync\w*Tensors"
+    r"|TensorCollectionBarrier|ExtractIR|RunPostOrder|SetTensorData)"
 )
 _MOST_HANDOVERS = 8
 
@@ -37,6 +39,7 @@ def read_host(planes: Sequence[Plane]) -> pl.DataFrame:
         _classify(events.rename({"line": "thread"}), runtime_threads)
         .sort("thread", "start", "end", descending=[False, False, True])
         .with_columns(row=pl.int_range(pl.len()))
+        .pipe(_mark_runtime_events)
         .pipe(_mark_jit_calls)
     )
 
@@ -54,7 +57,9 @@ def _classify(events: pl.DataFrame, runtime_threads: list[int]) -> pl.DataFrame:
     )
     has_id = pl.col("correlation_id").is_not_null()
     is_runtime = (
-        pl.col("is_runtime") | pl.col("thread").is_in(runtime_threads) | pl.col("_c").is_not_null()
+        pl.col("is_runtime")
+        | pl.col("thread").is_in(runtime_threads)
+        | (pl.col("display_name") != "").fill_null(False)  # TensorFlow's operators have one
     )
     kind = (
         pl.when(has_id)
@@ -71,6 +76,15 @@ def _classify(events: pl.DataFrame, runtime_threads: list[int]) -> pl.DataFrame:
         kind=kind,
         name=pl.when(has_id & ~pl.col("is_api")).then(launch).otherwise("plain"),
         correlation=pl.when(pl.col("correlation_id").is_first_distinct()).then("correlation_id"),
+    )
+
+
+def _mark_runtime_events(events: pl.DataFrame) -> pl.DataFrame:
+    """Whatever lies inside the runtime's own events is its own too, such as compiler passes."""
+    runtime_until = pl.when(kind="operator").then("end").otherwise(-1).cum_max().over("thread")
+    inside = (pl.col("kind") == "range") & (pl.col("end") <= runtime_until)
+    return events.with_columns(
+        kind=pl.when(inside, pl.col("step_num").is_null()).then(_kind("operator")).otherwise("kind")
     )
 
 
@@ -120,8 +134,8 @@ def find_launches(events: pl.DataFrame, runs: pl.DataFrame) -> pl.Series:
 
 
 def correlation_of(row: pl.Expr) -> pl.Expr:
-    """For a launch that has no id in the file. Negative, so that it clashes with none that has."""
-    return -1 - row
+    """For a launch that has no id in the file. Those that the file has take 32 bits."""
+    return row + (1 << 40)
 
 
 def spans(events: pl.DataFrame, launched: pl.Series) -> pl.DataFrame:

@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from stepscope.common.errors import InputError, Notice
+from stepscope.common.text import plural
 from stepscope.readers.source import Progress
 from stepscope.readers.xplane import cpu, devices, host
 from stepscope.readers.xplane.plane import UNIX_TIME_FROM_NS, Plane, Stats
@@ -68,9 +69,10 @@ class _Profile:
             raise InputError(
                 f"{self._identity.source}: holds no events; nothing ran during the capture.{quoted}"
             )
-        self._warn("profiler", len(said), f"The capture may be incomplete.{quoted}")
+        self._warn("profiler", len(said), f"the capture may be incomplete.{quoted}")
         dropped = sum(plane.dropped for plane in self._planes)
-        self._warn("incomplete_events", dropped, "Left out events with no proper start and end.")
+        message = f"left out {plural(dropped, 'event')} with no proper start and end"
+        self._warn("incomplete_events", dropped, message)
         return [replace(traces[0], notices=tuple(dict.fromkeys(self._notices))), *traces[1:]]
 
     def _accelerators(self) -> list[Trace]:
@@ -81,7 +83,7 @@ class _Profile:
                 trace = self._accelerator(plane, found[1], int(found[2]))
                 traces += [trace] if trace.device.height or trace.marks.height else []
         sparse = sum("SparseCore" in plane.name and bool(plane.lines) for plane in self._planes)
-        self._warn("sparse_cores", sparse, "Left out SparseCore planes; waits for them do count.")
+        self._warn("sparse_cores", sparse, "left out SparseCore planes; waits for them do count")
         return sorted(traces, key=lambda trace: trace.identity.device_index or 0)
 
     def _accelerator(self, plane: Plane, family: str, index: int) -> Trace:
@@ -92,14 +94,14 @@ class _Profile:
             devices.read_kernels(plane) if family == "GPU" else devices.read_operators(plane, runs)
         )
         if work.is_empty() and runs.height:
-            message = "The profile has no operators, so each whole program counts as compute."
+            message = "the profile has no operators, so each whole program counts as compute"
             self._warn("no_operators", 1, message)
             work = conform(
                 runs.with_columns(kind=pl.lit("compute"), category=pl.lit("module"), stream="line"),
                 DEVICE,
             )
         whole_runs = devices.drop_cut_runs(runs, work)
-        message = "A run that the capture's edge cut short is not taken for a step."
+        message = "a program's run that the capture's edge cut short is not taken for a step"
         self._warn("cut_runs", runs.height - whole_runs.height, message)
         self._check_buffers(plane)
         modules = conform(whole_runs.with_columns(kind=pl.lit("module")), MARKS)
@@ -112,7 +114,7 @@ class _Profile:
     def _check_buffers(self, plane: Plane) -> None:
         notes = plane.events(plane.lines_named("XLA TraceMe"), {})
         count = notes.filter(name="Trace Buffers Dropped").height
-        message = "The device's trace buffers overflowed, so work is missing; record fewer steps."
+        message = "the device's trace buffers overflowed, so work is missing; record fewer steps"
         self._warn("lost_events", count, message)
 
     def _with_host(self, traces: list[Trace], events: pl.DataFrame) -> list[Trace]:
