@@ -1,0 +1,1 @@
+"""Llama pretraining on FSDP2: `python -m stepscope.recipes.llama --help`."""

@@ -1,0 +1,111 @@
+"""The recipe's command line."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.recipes.llama.sizes import SIZES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is explained by its flag below."""
+
+    size: str
+    steps: int
+    batch_size: int
+    seq_len: int
+    accumulate: int
+    lr: float
+    seed: int
+    tokens: Path | None
+    token_dtype: str
+    device: str | None
+    dtype: str | None
+    activation_checkpointing: bool
+    compile: bool
+    shard_size: int | None
+    checkpoint: Path | None
+    checkpoint_every: int | None
+    resume: bool
+    out: Path | None
+    log_every: int
+    fault: str | None
+    fault_rank: int | None
+    fault_ms: float
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def index(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def rank_or_all(text: str) -> int | None:
+    return None if text == "all" else index(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m stepscope.recipes.llama",
+        description="Pretrains a Llama on FSDP2, with NCCL on GPUs and gloo on CPUs.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("training").add_argument
+    add("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
+    add("--steps", type=count, default=20, help="the step to stop at (default: 20)")
+    add("--batch-size", type=count, help="sequences a rank in one forward pass")
+    add("--seq-len", type=count, help="tokens a sequence")
+    add("--accumulate", type=count, default=1, help="forward passes a step")
+    add("--lr", type=amount, help="the learning rate after warm-up")
+    add("--seed", type=index, default=0)
+    add("--tokens", type=Path, help="token ids, as .npy or raw integers (default: synthetic)")
+    add("--token-dtype", choices=["uint16", "uint32"], default="uint16", help="of a raw file")
+
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--device", choices=["cuda", "cpu"], help="default: cuda where there is one")
+    add("--dtype", choices=["bf16", "fp32"], help="default: bf16 on GPUs, fp32 on CPUs")
+    add("--activation-checkpointing", action="store_true", help="recompute each block")
+    add("--compile", action="store_true", help="torch.compile each block")
+    add("--shard-size", type=count, help="hybrid sharding: ranks a replica (default: all)")
+
+    add = parser.add_argument_group("files").add_argument
+    add("--checkpoint", type=Path, help="a folder for checkpoints; the last step is always saved")
+    add("--checkpoint-every", type=count, help="steps between checkpoints")
+    add("--resume", action="store_true", help="continue from the latest checkpoint")
+    add("--out", type=Path, help="a folder for meter logs; `stepscope run` sets its own")
+    add("--log-every", type=count, default=10, help="steps between printed lines")
+
+    add = parser.add_argument_group("planted faults").add_argument
+    add("--fault", choices=["input", "compute", "gc"], help="what to slow down")
+    add("--fault-rank", type=rank_or_all, help="a rank, or all (the default)")
+    add("--fault-ms", type=amount, help="milliseconds a step (default: 50)")
+    return parser
+
+
+def parse_options(arguments: list[str]) -> Options:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if (given.resume or given.checkpoint_every) and not given.checkpoint:
+        parser.error("--resume and --checkpoint-every need --checkpoint")
+    if (given.fault_rank is not None or given.fault_ms) and not given.fault:
+        parser.error("--fault-rank and --fault-ms need --fault")
+    size = SIZES[given.size]
+    given.batch_size = given.batch_size or size.batch_size
+    given.seq_len = given.seq_len or size.seq_len
+    given.lr = given.lr or size.lr
+    given.fault_ms = given.fault_ms or 50.0
+    return Options(**vars(given))
