@@ -12,7 +12,6 @@ IS_OPERATOR = (
     & pl.col("correlation_id").is_null()
     & (pl.col("name") == pl.col("hlo_op"))
 )
-_CONTROL_FLOW = r"^(?:while|call|closed_call|cond|conditional)(?:\.|$)"
 
 
 def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
@@ -28,15 +27,15 @@ def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
         framework_name="hlo_module",
         device=pl.col("device_ordinal").fill_null(0),
     )
-    operators = _extend_to_completion(hlo.holds_others(operators), events)
     name = pl.col("name")
     traits = by_name(
         operators["name"],
         kind=hlo.work_kind(name, pl.lit(None, pl.String), name),
-        controls=name.str.contains(_CONTROL_FLOW),
+        controls=hlo.is_control_flow(name),
     )
+    operators = _extend_to_completion(hlo.holds_others(operators.with_columns(traits)), events)
     # A loop may hand its whole body to other threads.
-    operators = operators.with_columns(traits).with_columns(
+    operators = operators.with_columns(
         holds=pl.col("holds") | pl.col("controls"), category=pl.lit("hlo", pl.Categorical)
     )
     calls = _jit_calls(events)

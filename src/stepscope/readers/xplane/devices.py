@@ -47,6 +47,7 @@ def read_operators(plane: Plane, runs: pl.DataFrame) -> pl.DataFrame:
         "start",
         "end",
         "kind",
+        "controls",
         "flops",
         "framework_name",
         "collective",
@@ -74,7 +75,10 @@ def _describe(operators: pl.DataFrame) -> pl.DataFrame:
     operators = operators.with_columns(
         short_name=pl.coalesce(text.str.extract(r"^%?(\S+) = "), shown.replace("", None), text),
         framework_name=scope.str.strip_suffix(":").replace("", None),
-    ).with_columns(kind=hlo.work_kind(pl.col("short_name"), category, text))
+    ).with_columns(
+        kind=hlo.work_kind(pl.col("short_name"), category, text),
+        controls=hlo.is_control_flow(pl.coalesce(category, "short_name")),
+    )
     # An asynchronous collective's operators last as long as the wait, which gives no bandwidth.
     is_whole = hlo.is_collective(category) & ~category.str.contains("start|done|send|recv")
     whole = operators.filter(is_whole)["name"].unique()

@@ -14,6 +14,7 @@ _COLLECTIVE = (
 )
 _COPY = r"^(?:copy$|host |infeed|outfeed)|-(?:start|update|done)$"
 _SAYS_LITTLE = r"^(?:async-|custom)"  # categories that leave it to the operator's name
+_CONTROL_FLOW = r"^(?:while|call|closed_call|cond|conditional)(?:\.|$)"
 _SHAPE = re.compile(r"\b([a-z]+\d\w*|pred)\[([0-9,]{0,200})\]")
 _GROUPS = re.compile(r"replica_groups=(?:\{\{([0-9,]+)\}|\[\d+,(\d{1,9})\])")
 _DTYPES = {
@@ -32,7 +33,11 @@ _LEAST_GAP_NS = 20
 
 
 def is_collective(name: pl.Expr) -> pl.Expr:
-    return name.str.contains(rf"^(?:{_COLLECTIVE})(?:$|[-_. ])")
+    return name.str.contains(rf"^(?:{_COLLECTIVE})(?:_invariant)?(?:$|[-. ])")
+
+
+def is_control_flow(name: pl.Expr) -> pl.Expr:
+    return name.str.contains(_CONTROL_FLOW)
 
 
 def work_kind(name: pl.Expr, category: pl.Expr, text: pl.Expr) -> pl.Expr:
@@ -73,12 +78,15 @@ def describe_collective(text: str) -> tuple[int | None, str | None, int | None]:
 
 
 def holds_others(operators: pl.DataFrame) -> pl.DataFrame:
-    """Adds `holds`: whether the next operator on the same stream lies inside this one."""
+    """Adds `holds`: whether the next operator on the same stream lies inside this one.
+
+    Of two with the same times, the outer is the one whose `controls` is true.
+    """
     start, end = pl.col("start"), pl.col("end")
     # An operator that rounds to no time at all may touch its neighbour, but is not inside it.
-    ordered = operators.with_columns(instant=start == end).sort(
-        "instant", "stream", "start", "end", descending=[False, False, False, True]
-    )
+    order = {"instant": False, "stream": False, "start": False, "end": True, "controls": True}
+    ordered = operators.with_columns(instant=start == end)
+    ordered = ordered.sort(list(order), descending=list(order.values()))
     same_stream = pl.col("stream").shift(-1) == pl.col("stream")
     holds = (
         same_stream

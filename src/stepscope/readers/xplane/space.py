@@ -11,7 +11,6 @@ from stepscope.readers.source import Progress, Source
 
 Message = Any  # of a class that is made at run time
 _MOST_BYTES = 2 << 30  # protobuf's own limit
-_REPLACEMENT = "\ufffd".encode()
 _Field = descriptor_pb2.FieldDescriptorProto
 _ONE, _MANY = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
 # Of xplane.proto, what we use. The numerous messages stay bytes, for `wire` to decode in bulk.
@@ -89,11 +88,17 @@ def _read_bytes(path: Path, progress: Progress | None) -> bytearray:
 def _explain(data: bytearray) -> str:
     if data.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer; fetch the file with `git lfs pull`"
-    if data.count(_REPLACEMENT, 0, 1 << 20) >= 3:
+    start = data[: 1 << 20]
+    if not start.isascii() and len(start) > 100 and _is_utf8(start):
         return "is mangled: a tool re-encoded it as text; copy it again in binary mode"
     if _ends_early(data):
         return "is cut short, as by an interrupted copy or a full disk; copy it again"
     return "is damaged, or no XPlane profile; copy it again in binary mode"
+
+
+def _is_utf8(start: bytearray) -> bool:
+    """Real profiles never are: their numbers hold bytes that UTF-8 forbids."""
+    return len(start.decode(errors="ignore").encode()) >= len(start) - 3  # it may end mid-character
 
 
 def _ends_early(data: bytearray) -> bool:
