@@ -1,0 +1,35 @@
+"""`stepscope demo`: a small real run with a known problem, found and explained."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stepscope.common.errors import UsageError
+
+_FAULT_MS = 150
+
+
+def demo(
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder. Default: in ./stepscope-runs/.")
+    ] = None,
+) -> None:
+    """Train a tiny Llama on 2 CPU ranks, one with slow input, and report on it."""
+    if not find_spec("torch"):
+        raise UsageError("the demo needs torch: pip install 'stepscope[torch]'")
+    if sys.platform == "win32":
+        raise UsageError("the demo needs Linux or macOS")
+    from stepscope.launch.job import Job, say
+    from stepscope.launch.processes import exit_like
+    from stepscope.launch.running import run_job
+
+    say(f"training a tiny Llama on 2 CPU ranks; rank 1's data loader is {_FAULT_MS} ms slow")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    recipe = ["-m", "stepscope.recipes.llama", "--device=cpu", "--steps=30"]
+    fault = ["--fault=input", "--fault-rank=1", f"--fault-ms={_FAULT_MS}"]
+    exit_like(run_job(Job(program=recipe + fault, out=out, steps=range(15, 20), nproc=2)))

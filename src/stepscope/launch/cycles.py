@@ -1,0 +1,29 @@
+"""Tells from the order in which optimizers step where one training step ends."""
+
+from collections.abc import Hashable
+
+
+class OptimizerCycles:
+    """A cycle lasts until some optimizer steps again, and its last regular optimizer ends the step.
+
+    Regular ones are those that stepped in every cycle, so an optimizer that steps only now and
+    then neither splits a step nor merges several.
+    """
+
+    def __init__(self) -> None:
+        self._cycle: dict[Hashable, None] = {}  # a set that keeps its order
+        self._regular: list[Hashable] = []
+        self._step_ended = False
+
+    def ends_step(self, optimizer: Hashable) -> bool:
+        if optimizer in self._cycle:
+            regular = set(self._regular)
+            self._regular = [each for each in self._cycle if each in regular] or list(self._cycle)
+            self._cycle = {}
+            self._step_ended = False
+        self._cycle[optimizer] = None
+        # The first cycle's end shows only when the second begins, so its first optimizer stands in.
+        if self._step_ended or (self._regular and optimizer != self._regular[-1]):
+            return False
+        self._step_ended = True
+        return True

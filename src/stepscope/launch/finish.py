@@ -1,0 +1,78 @@
+"""Ends a run: prints its report and leaves it in the folder. Run as a module, it takes the folder."""
+
+import json
+import sys
+from pathlib import Path
+
+from stepscope.common.errors import StepscopeError
+from stepscope.common.text import plural
+from stepscope.launch import manifest, nsight_export, unfinished
+from stepscope.launch.job import say
+
+
+def finish(folder: Path) -> None:
+    """Says what is missing rather than raising, so that the script's status stays the run's."""
+    try:
+        _export_leftovers(folder)
+        unfinished.mend_traces(folder)
+        _point_to_recordings(nsight_export.recordings_folder(folder))
+        has_traces = any(folder.glob("*.pt.trace.json.gz")) or any(folder.glob("*.sqlite"))
+        steps = _logged_steps(folder)
+        if not steps and not has_traces:
+            say(
+                "no step was recorded, so there is no report. A step ends when a torch.optim "
+                "optimizer steps; in other loops, use stepscope.Meter"
+            )
+            return
+        _explain_window(folder, steps, has_traces)
+        _report(folder)
+    except (StepscopeError, OSError) as error:
+        say(f"no report: {error}")
+
+
+def _export_leftovers(folder: Path) -> None:
+    """Each rank exports its own recording, unless it is killed first."""
+    recordings = nsight_export.recordings_folder(folder)
+    for recording in sorted(recordings.glob("*.nsys-rep")):
+        if not nsight_export.export_path(recording, folder).exists():
+            nsight_export.export(recording, folder)
+
+
+def _point_to_recordings(recordings: Path) -> None:
+    if recordings.is_dir() and any(recordings.iterdir()):
+        say(f"files for Nsight's own window are in {recordings}; they hold your environment")
+    elif recordings.is_dir():
+        recordings.rmdir()
+
+
+def _logged_steps(folder: Path) -> int:
+    from stepscope.readers import meter_log
+
+    return max(
+        (len(meter_log.read(path).steps) for path in folder.glob("meter_*.jsonl")), default=0
+    )
+
+
+def _explain_window(folder: Path, steps: int, has_traces: bool) -> None:
+    run = json.loads((folder / manifest.NAME).read_text())
+    first, stop = run["window"]
+    if run["profiler"] == "none" or (has_traces and steps >= stop):
+        return
+    ended = f"the script ended after {plural(steps, 'logged step')}"
+    if has_traces:
+        say(f"{ended}, inside the window {first}:{stop}, so the capture may be short")
+    elif steps <= first:
+        say(f"{ended}, before the window {first}:{stop}, so there is no trace; lower --steps")
+    else:
+        say(f"{ended}, but no rank left a trace of the window {first}:{stop}")
+
+
+def _report(folder: Path) -> None:
+    from stepscope.pipeline.loading import load
+
+    document = load(folder).report()
+    (folder / "report.json").write_text(json.dumps(document, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    finish(Path(sys.argv[1]).resolve())

@@ -1,0 +1,62 @@
+"""What the user asked `stepscope run` to do."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from stepscope.common.errors import UsageError
+from stepscope.common.run_settings import RunSettings
+from stepscope.common.text import printable
+
+Profiler = Literal["torch", "nsys", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    program: list[str]  # SCRIPT ARGS, -m MODULE ARGS, or a command on PATH
+    out: Path | None = None
+    profiler: Profiler = "torch"
+    steps: range = range(10, 13)
+    ranks: list[int] | None = None
+    nproc: int | None = None
+    report: bool = True
+
+    def __post_init__(self) -> None:
+        if self.program in ([], ["-m"]):
+            raise UsageError("name the script to run, as in: stepscope run -- train.py ARGS")
+
+    def command(self) -> list[str]:
+        """What one rank executes."""
+        first = self.program[0]
+        if first == "-m":
+            return [sys.executable, *self.program]
+        if not first.endswith(".py") and shutil.which(first):
+            return self.program
+        if first.startswith("-") or not Path(first).exists():
+            raise UsageError(f"{first}: no such script or command; options go before the --")
+        return [sys.executable, *self.program]
+
+    def check_ranks(self, world_size: int) -> None:
+        if self.ranks and self.ranks[-1] >= world_size:
+            raise UsageError(f"--ranks names rank {self.ranks[-1]}; the last is {world_size - 1}")
+
+    def environment(self, folder: Path) -> dict[str, str]:
+        """This process's environment, plus what makes every Python below it meter itself."""
+        settings = RunSettings(
+            out=str(folder),
+            profiler=self.profiler,
+            first_step=self.steps.start,
+            stop_step=self.steps.stop,
+            ranks=self.ranks,
+        )
+        paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+        python_path = os.pathsep.join(filter(None, paths))
+        return {**os.environ, **settings.as_environment(), "PYTHONPATH": python_path}
+
+
+def say(message: str) -> None:
+    """Standard output belongs to the script and the report."""
+    print(f"stepscope: {printable(message)}", file=sys.stderr, flush=True)

@@ -1,0 +1,86 @@
+"""run.json: the command, versions and devices of a run, and nothing from its environment.
+
+Run as a module, it prints this machine's part.
+"""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import stepscope
+from stepscope.launch.job import Job
+from stepscope.launch.membership import Member
+
+NAME = "run.json"
+_PACKAGES = (
+    "torch",
+    "triton",
+    "nvidia-nccl-cu12",
+    "nvidia-nccl-cu13",
+    "transformers",
+    "accelerate",
+    "lightning",
+    "pytorch-lightning",
+    "deepspeed",
+)
+
+
+def write(folder: Path, job: Job, member: Member) -> None:
+    manifest = {
+        "command": job.command(),
+        "working_directory": str(Path.cwd()),
+        "job": member.job,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "processes": member.count * (job.nproc or 1),
+        "profiler": job.profiler,
+        "window": [job.steps.start, job.steps.stop],
+        "capturing_ranks": job.ranks,
+        **describe_machine(),
+    }
+    if job.profiler == "nsys":
+        manifest["versions"]["nsys"] = _output_of("nsys", "--version").rpartition(" ")[2]
+    (folder / NAME).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def describe_machine() -> dict[str, Any]:
+    versions = {"stepscope": stepscope.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        for found in metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    query = "--query-gpu=name,memory.total,driver_version"
+    return {
+        "host": platform.node(),
+        "system": platform.platform(),
+        "versions": versions,
+        "devices": {
+            "cpu": _cpu_name(),
+            "cpu_count": os.cpu_count(),
+            "gpus": _output_of("nvidia-smi", query, "--format=csv,noheader").splitlines(),
+        },
+    }
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _output_of(*command: str) -> str:
+    """Empty where the program is missing or finds no device."""
+    if not shutil.which(command[0]):
+        return ""
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return "" if done.returncode else done.stdout.strip()
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe_machine(), indent=2))

@@ -1,0 +1,82 @@
+"""Turns a recording of nsys into SQLite that holds no environment and is safe to pass on."""
+
+import re
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from stepscope.common.errors import InputError, UsageError
+
+_RANK_VARIABLES = "RANK|LOCAL_RANK|WORLD_SIZE|SLURM_PROCID|SLURM_NTASKS"
+_STRING_COLUMN = re.compile(r"^\s*(\w+)\s.*REFERENCES StringIds", re.MULTILINE)
+
+
+def recordings_folder(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-nsys-rep")
+
+
+def make_recordings_folder(folder: Path) -> Path:
+    recordings = recordings_folder(folder)
+    try:
+        recordings.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"{recordings}: cannot keep nsys recordings there ({error.strerror}); change --out"
+        ) from None
+    return recordings
+
+
+def export_path(recording: Path, folder: Path) -> Path:
+    return folder / f"{recording.name.partition('.')[0]}.sqlite"  # nsys may add ".1" to the stem
+
+
+def export(recording: Path, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
+        whole = Path(scratch, "export.sqlite")
+        command = ["nsys", "export", "--type=sqlite", f"--output={whole}", str(recording)]
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if done.returncode or not whole.exists():
+            cause = " ".join((done.stdout + done.stderr).split())[-300:]
+            raise InputError(f"{recording}: nsys cannot export it: {cause}")
+        remove_environment(whole)
+        partial = folder / f".{recording.stem}.partial"
+        shutil.copyfile(whole, partial)
+        partial.rename(export_path(recording, folder))
+
+
+def remove_environment(path: Path) -> None:
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.text_factory = lambda raw: raw.decode(errors="replace")
+        for table in ("ProcessStreams", "ANALYSIS_FILE"):  # copies of logs and other files
+            database.execute(f"DROP TABLE IF EXISTS {table}")
+        tables = dict(database.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'"))
+        if "META_DATA_CAPTURE" in tables:
+            _keep_only_rank_variables(database)
+        if "TARGET_INFO_SYSTEM_ENV" in tables:
+            database.execute("DELETE FROM TARGET_INFO_SYSTEM_ENV WHERE name LIKE '%Environment%'")
+        if "StringIds" in tables:
+            _drop_unused_assignments(database, tables)
+        database.execute("VACUUM")  # deleted rows stay in the file until then
+
+
+def _keep_only_rank_variables(database: sqlite3.Connection) -> None:
+    query = "SELECT rowid, value FROM META_DATA_CAPTURE WHERE name LIKE '%ENVIRONMENT%'"
+    private = [
+        (row,)
+        for row, value in database.execute(query)
+        if not re.fullmatch(rf'({_RANK_VARIABLES})="?\d+"?', value or "")
+    ]
+    database.executemany("DELETE FROM META_DATA_CAPTURE WHERE rowid = ?", private)
+
+
+def _drop_unused_assignments(database: sqlite3.Connection, tables: dict[str, str]) -> None:
+    """Environments lie among the names of kernels and ranges, but no event refers to them."""
+    conditions = ["instr(value, '=')"] + [
+        f'id NOT IN (SELECT "{column}" FROM "{table}" WHERE "{column}" IS NOT NULL)'
+        for table, definition in tables.items()
+        for column in _STRING_COLUMN.findall(definition)
+    ]
+    database.execute(f"DELETE FROM StringIds WHERE {' AND '.join(conditions)}")

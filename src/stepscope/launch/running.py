@@ -1,0 +1,51 @@
+"""Runs a job here and now: alone, or as one member of what srun or torchrun started."""
+
+import signal
+import sys
+from pathlib import Path
+
+from stepscope.launch import folder as folders
+from stepscope.launch import manifest, nsight, nsight_export, processes, torchrun, unfinished
+from stepscope.launch.finish import finish
+from stepscope.launch.job import Job, say
+from stepscope.launch.membership import Member, find_member
+
+
+def run_job(job: Job) -> int:
+    """Returns the script's exit status, or minus the signal that ended it."""
+    member = find_member()
+    command = job.command()
+    if job.profiler == "nsys":
+        nsight.require_nsys()
+    if job.nproc or member.under_torchrun:  # otherwise the script may start ranks itself
+        job.check_ranks(member.count * (job.nproc or 1))
+    if job.nproc:
+        if job.profiler == "nsys":
+            command = [sys.executable, "-P", "-m", nsight.__name__, member.job, *command]
+        command = torchrun.command(torchrun.options(job.nproc, member), command)
+
+    folder = folders.claim(job.out, member)
+    if job.profiler == "nsys":
+        nsight_export.make_recordings_folder(folder)
+    if member.index == 0:
+        manifest.write(folder, job, member)
+        say(f"writing to {folder}")
+    status = _execute(job, command, folder, member)
+    if folders.leave(folder, member):
+        unfinished.mend_traces(folder)
+        if job.report:
+            finish(folder)
+    return status
+
+
+def _execute(job: Job, command: list[str], folder: Path, member: Member) -> int:
+    environment = job.environment(folder)
+    if job.nproc:
+        environment.setdefault("PYTHONUNBUFFERED", "1")  # as torchrun runs a script
+        if job.nproc > 1:  # torchrun's own default, which it would announce in five lines
+            environment.setdefault("OMP_NUM_THREADS", "1")
+        return processes.supervise(command, environment, if_orphaned=signal.SIGTERM)
+    captures = job.ranks is None or member.index in job.ranks or member.count == 1
+    if job.profiler == "nsys" and captures:
+        return nsight.record(command, environment, folder, member.job, member.index)
+    return processes.supervise(command, environment)

@@ -1,0 +1,78 @@
+"""torchrun, but ending with the status of the rank that failed and passing on user signals."""
+
+import gc
+import os
+import signal
+import sys
+from importlib.util import find_spec
+from string import Template
+
+from stepscope.common.errors import UsageError
+from stepscope.launch import processes
+from stepscope.launch.job import say
+from stepscope.launch.membership import Member
+
+_LOOPBACK = "127.0.0.1"
+
+
+def options(nproc: int, member: Member) -> list[str]:
+    """Where torchrun's ranks meet. Under srun, each task is one of torchrun's nodes."""
+    if member.under_torchrun:
+        raise UsageError("torchrun has started the ranks already: leave out --nproc")
+    if not find_spec("torch"):
+        raise UsageError("--nproc needs torch: pip install 'stepscope[torch]'")
+    shared = [f"--nnodes={member.count}", f"--nproc-per-node={nproc}"]
+    if member.count == 1:
+        # Port 0 is any free one, so that runs on one machine never collide.
+        meeting = [f"--rdzv-endpoint={_LOOPBACK}:0", f"--local-addr={_LOOPBACK}"]
+        return [*shared, "--rdzv-backend=c10d", "--rdzv-conf=is_host=1", *meeting]
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise UsageError("--nproc over several tasks needs MASTER_ADDR and MASTER_PORT exported")
+    return [
+        *shared,
+        f"--node-rank={member.index}",
+        f"--master-addr={os.environ['MASTER_ADDR']}",
+        f"--master-port={os.environ['MASTER_PORT']}",
+    ]
+
+
+def command(torchrun_options: list[str], rank_command: list[str]) -> list[str]:
+    # torchrun expands each argument as a Template, so "$$" would lose a character.
+    escaped = [word.replace(Template.delimiter, 2 * Template.delimiter) for word in rank_command]
+    module = [sys.executable, "-P", "-m", "stepscope.launch.torchrun"]
+    return [*module, *torchrun_options, "--no-python", "--", rank_command[0], *escaped[1:]]
+
+
+def _main() -> int:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda got, _: processes.send(processes.children(), got))
+
+    gc.disable()  # collections would only slow torch's import
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    gc.freeze()
+    gc.enable()
+    # argparse would drop a "--" from the script's own arguments.
+    split = sys.argv.index("--")
+    arguments = run.parse_args([*sys.argv[1:split], sys.argv[split + 1]])
+    arguments.training_script_args = sys.argv[split + 2 :]
+    try:
+        run.run(arguments)
+    except SignalException as stopped:
+        return -stopped.sigval
+    except ChildFailedError as error:
+        # torchrun itself ends the other ranks with SIGTERM.
+        rank, failure = min(
+            error.failures.items(),
+            key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].timestamp),
+        )
+        how = f"status {failure.exitcode}" if failure.exitcode > 0 else failure.signal_name()
+        say(f"rank {rank} ended with {how}")
+        return int(failure.exitcode)
+    return 0
+
+
+if __name__ == "__main__":
+    processes.exit_like(_main())
