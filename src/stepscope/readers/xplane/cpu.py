@@ -7,25 +7,33 @@ from stepscope.readers.xplane import hlo, host
 from stepscope.readers.xplane.plane import by_name
 from stepscope.trace.schema import DEVICE, conform
 
-IS_OPERATOR = (
-    pl.col("hlo_op").is_not_null()
-    & pl.col("correlation_id").is_null()
-    & (pl.col("name") == pl.col("hlo_op"))
-)
+_IS_OPERATOR = (pl.col("name") == pl.col("hlo_op")).fill_null(False) & pl.col(
+    "correlation_id"
+).is_null()
 
 
-def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
-    """The work of each of JAX's CPU devices."""
-    operators = events.filter(IS_OPERATOR).select(
-        "name",
-        "start",
-        "end",
-        "run_id",
-        "_p",
-        "_pt",
-        stream="thread",
-        framework_name="hlo_module",
-        device=pl.col("device_ordinal").fill_null(0),
+def is_work(events: pl.DataFrame) -> pl.Expr:
+    """Whether a host event is an operator, or the mark of one's end."""
+    return _IS_OPERATOR | _is_completion(events)
+
+
+def read_operators(events: pl.DataFrame, threads: pl.DataFrame) -> dict[int, pl.DataFrame]:
+    """The work of each of JAX's CPU devices, from the host's raw and classified events."""
+    operators = (
+        events.lazy()
+        .filter(_IS_OPERATOR)
+        .select(
+            "name",
+            "start",
+            "end",
+            "run_id",
+            "_p",
+            "_pt",
+            stream="thread",
+            framework_name="hlo_module",
+            device=pl.col("device_ordinal").fill_null(0),
+        )
+        .collect()
     )
     name = pl.col("name")
     traits = by_name(
@@ -38,18 +46,23 @@ def read_operators(events: pl.DataFrame) -> dict[int, pl.DataFrame]:
     operators = operators.with_columns(
         holds=pl.col("holds") | pl.col("controls"), category=pl.lit("hlo", pl.Categorical)
     )
-    calls = _jit_calls(events)
+    calls = _jit_calls(threads)
     return {
         index: conform(hlo.flatten(_link(operators.filter(device=index), calls)), DEVICE)
         for index in operators["device"].unique().sort()
     }
 
 
+def _is_completion(events: pl.DataFrame) -> pl.Expr:
+    names = events["name"].unique()
+    completions = names.filter(names.cast(pl.String).str.starts_with("end: "))
+    return pl.col("name").is_in(completions.implode())
+
+
 def _extend_to_completion(operators: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
     """An operator that spreads over the thread pool returns at once; "end: NAME" follows later."""
-    completions = events.drop_nulls("_c").select("name", "end", _p="_c", _pt="_ct")
-    (is_completion,) = by_name(completions["name"], is_it=pl.col("name").str.starts_with("end: "))
-    ends = completions.filter(is_completion).group_by("_p", "_pt").agg(done=pl.col("end").max())
+    completions = events.lazy().filter(_is_completion(events))
+    ends = completions.group_by(_p="_c", _pt="_ct").agg(done=pl.col("end").max()).collect()
     joined = operators.join(ends, on=["_p", "_pt"], how="left")
     return joined.with_columns(end=pl.max_horizontal("end", "done"))
 

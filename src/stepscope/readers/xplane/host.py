@@ -10,12 +10,18 @@ from stepscope.trace.schema import HOST_KIND, MARKS, conform
 
 # A producer (_p, of type _pt) hands work to a consumer (_c, _ct) on another thread or a device.
 CONSUMER: Stats = {"_c": pl.Int64, "_ct": pl.Int64}
-_STATS: Stats = {
-    **CONSUMER,
-    **dict.fromkeys(["_p", "_pt", "step_num", "correlation_id", "run_id"], pl.Int64),
-    **dict.fromkeys(["device_ordinal", "index_on_host", "addr", "allocation_bytes"], pl.Int64),
+_MEMORY_STATS: Stats = {
+    **dict.fromkeys(["index_on_host", "addr", "allocation_bytes"], pl.Int64),
     **dict.fromkeys(["bytes_allocated", "bytes_reserved", "bytes_available"], pl.Int64),
-    **dict.fromkeys(["hlo_op", "hlo_module", "allocator_name"], pl.Categorical),
+    "allocator_name": pl.Categorical,
+}
+_CPU_STATS: Stats = {
+    **dict.fromkeys(["run_id", "device_ordinal"], pl.Int64),
+    **dict.fromkeys(["hlo_op", "hlo_module"], pl.Categorical),
+}
+_THREAD_STATS: Stats = {
+    **CONSUMER,
+    **dict.fromkeys(["_p", "_pt", "step_num", "correlation_id"], pl.Int64),
 }
 JIT_CALL = r"^PjitFunction\((.*)\)$"
 _API = r"^(?:cu|cuda|hip)[A-Z]|^Mem(?:cpy|set)"
@@ -23,20 +29,32 @@ _API = r"^(?:cu|cuda|hip)[A-Z]|^Mem(?:cpy|set)"
 _RUNTIME_THREAD = ("tf_", "pjrt", "tfrt", "py_xla", "EventFD", "futex", "Host Threads")
 _RUNTIME_NAME = (
     r"::|^(?:Pjit|PjRt|PJRT_|Tfrt|Xla|Executor|Eager|TFE_|ParseArguments|Handle input|Wait for "
-    r"|Allocate[A-Z]|MapDmaBuffer|DoEnqueue|Enqueue[A-Z]|FunctionRun|DevicePut|shard_arg|end: "
+    r"|Allocate[A-Z]|MapDmaBuffer|DoEnqueue|Enqueue[A-Z]|FunctionRun|DevicePut|shard_arg"
     r"|ReadSyncFlag|(?:Acquire|Release) semaphore|RecordUsage|cpp_pjit|\w*Sync\w*Tensors"
     r"|TensorCollectionBarrier|ExtractIR|RunPostOrder|SetTensorData)"
 )
 _MOST_HANDOVERS = 8
+_THREAD_POOL = 15  # the type of the links that every task of a thread pool leaves
 
 
-def read_host(planes: Sequence[Plane]) -> pl.DataFrame:
-    """Every event, with its stats. `row` identifies it."""
-    events = pl.concat(plane.events(plane.lines, _STATS) for plane in planes)
+def read_events(planes: Sequence[Plane]) -> pl.DataFrame:
+    """Every event with its stats, for `allocations`, `classify` and the CPU backend."""
+    stats = {**_THREAD_STATS, **_MEMORY_STATS, **_CPU_STATS}
+    return pl.concat(plane.events(plane.lines, stats) for plane in planes).rename(
+        {"line": "thread"}
+    )
+
+
+def classify(events: pl.DataFrame, planes: Sequence[Plane], kept: pl.Expr) -> pl.DataFrame:
+    """The `kept` events that say something, with their `kind`. `row` identifies each."""
+    numbered = pl.any_horizontal(pl.col("step_num", "correlation_id").is_not_null())
+    hands_over = (pl.col("_pt") != _THREAD_POOL).fill_null(False)
+    kept &= (pl.col("end") > pl.col("start")) | numbered | hands_over
+    events = events.lazy().filter(kept).drop(*_MEMORY_STATS, *_CPU_STATS).collect()
     lines = [line for plane in planes for line in plane.lines]
     runtime_threads = [line.id for line in lines if decode(line.name).startswith(_RUNTIME_THREAD)]
     return (
-        _classify(events.rename({"line": "thread"}), runtime_threads)
+        _with_kinds(events, runtime_threads)
         .sort("thread", "start", "end", descending=[False, False, True])
         .with_columns(row=pl.int_range(pl.len()))
         .pipe(_mark_runtime_events)
@@ -44,7 +62,7 @@ def read_host(planes: Sequence[Plane]) -> pl.DataFrame:
     )
 
 
-def _classify(events: pl.DataFrame, runtime_threads: list[int]) -> pl.DataFrame:
+def _with_kinds(events: pl.DataFrame, runtime_threads: list[int]) -> pl.DataFrame:
     name = pl.col("name")
     traits = by_name(
         events["name"],

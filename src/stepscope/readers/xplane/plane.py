@@ -109,47 +109,59 @@ class Plane:
         return pl.DataFrame(columns).with_columns(stats).unique("id")
 
     @cached_property
-    def _stat_names(self) -> pl.DataFrame:
-        """`id` and `name`. These also hold the strings that stats refer to."""
-        entries = Messages.join(list(self._message.stat_metadata))
-        owners, values = entries.inner(_VALUE)
-        names = values.text_column(_NAME).cast(pl.Categorical)
-        table = pl.DataFrame({"id": entries.column(_KEY)[owners], "name": names})
-        return table.unique("id").sort("id")
+    def _stat_names(self) -> "_StatNames":
+        return _StatNames(Messages.join(list(self._message.stat_metadata)))
 
     def _spread(self, owners: Ints, stats: Messages, rows: int, wanted: Stats) -> list[pl.Series]:
         """A column for each wanted stat, with a row for each message that can hold stats."""
-        ids, names = stats.column(_METADATA_ID), self._stat_names
+        names = self._stat_names
+        slot = names.positions_in(tuple(wanted))[names.find(stats.column(_METADATA_ID))]
         fields = {number: stats.integers(number) for number in (_UNSIGNED, _SIGNED, _REFERENCE)}
         fields |= {_DOUBLE: stats.doubles(_DOUBLE), _STRING: stats.sized(_STRING)}
-        columns = []
-        for name, dtype in wanted.items():
-            column = pl.Series(name, dtype=dtype).extend_constant(None, rows)
-            for stat_id in names.filter(name=_STORED_AS.get(name, name))["id"]:
-                is_wanted = ids == stat_id
-                for number, field in fields.items():
-                    chosen = np.flatnonzero(is_wanted[field.owner])
-                    if chosen.size:
-                        found = Field(field.owner[chosen], field.value[chosen], field.end[chosen])
-                        values = _convert(self._values(stats, number, found), dtype)
-                        column = pl.select(
-                            pl.coalesce(_place(values, owners[found.owner], rows), column).alias(
-                                name
-                            )
-                        ).to_series()
-            columns.append(column)
-        return columns
+        # Values go into one pool for each type, whose first entry is null.
+        pools = {dtype: pl.Series([None], dtype=dtype) for dtype in wanted.values()}
+        places = np.zeros((len(wanted), rows), np.uint32)
+        for dtype, pool in pools.items():
+            has_type = np.array([*(other is dtype for other in wanted.values()), False])[slot]
+            for number, field in fields.items():
+                found = field.where(has_type)
+                if count := len(found.owner):
+                    places[slot[found.owner], owners[found.owner]] = len(pool) + np.arange(count)
+                    pool.extend(_convert(self._values(stats, number, found), dtype))
+        return [
+            pools[dtype].gather(place).alias(name)
+            for (name, dtype), place in zip(wanted.items(), places, strict=True)
+        ]
 
     def _values(self, stats: Messages, number: int, field: Field) -> pl.Series:
         if number == _STRING:
             return stats.texts(field.value, field.end)
         if number == _REFERENCE:
-            ids = self._stat_names["id"].to_numpy()
-            rows = np.searchsorted(ids, field.value).clip(max=len(ids) - 1)
-            return (
-                self._stat_names["name"].gather(rows).set(pl.Series(ids[rows] != field.value), None)
-            )
+            return self._stat_names.texts.gather(self._stat_names.find(field.value))
         return pl.Series(field.value.view(np.float64) if number == _DOUBLE else field.value)
+
+
+class _StatNames:
+    """The names of a plane's stats, and the strings that stats refer to."""
+
+    def __init__(self, entries: Messages) -> None:
+        owners, values = entries.inner(_VALUE)
+        self._ids, order = np.unique(entries.column(_KEY)[owners], return_index=True)
+        texts = values.text_column(_NAME).gather(order).extend_constant(None, 1)
+        self.texts = texts.cast(pl.Categorical).rechunk()  # the last stands for unknown ids
+        self._positions: dict[tuple[str, ...], Ints] = {}
+
+    def find(self, ids: Ints) -> Ints:
+        """Rows of `texts`."""
+        rows = np.searchsorted(self._ids, ids)
+        return np.where(np.append(self._ids, 0)[rows] == ids, rows, len(self._ids))
+
+    def positions_in(self, wanted: tuple[str, ...]) -> Ints:
+        """For each row of `texts`, where it is among the wanted names, or -1."""
+        if wanted not in self._positions:
+            known = {_STORED_AS.get(name, name): index for index, name in enumerate(wanted)}
+            self._positions[wanted] = np.array([known.get(text, -1) for text in self.texts])
+        return self._positions[wanted]
 
 
 def _convert(values: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
@@ -157,13 +169,6 @@ def _convert(values: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
     if values.dtype != dtype and pl.Categorical in (values.dtype, dtype):
         values = values.cast(pl.String)
     return values.cast(dtype, strict=False)
-
-
-def _place(values: pl.Series, rows: Ints, height: int) -> pl.Series:
-    """A column that has `values` at `rows`, and is null elsewhere."""
-    source = np.full(height, len(values))
-    source[rows] = np.arange(len(values))
-    return values.extend_constant(None, 1).gather(source)
 
 
 def by_name(names: pl.Series, **columns: pl.Expr) -> list[pl.Series]:

@@ -41,22 +41,23 @@ class _Profile:
             origin_ns=_origin_ns(space),
         )
         self._planes = [Plane(plane, self._identity.origin_ns) for plane in space.planes]
-        self._notices: list[Notice] = []
-        host_planes = [plane for plane in self._planes if plane.name.startswith("/host:")]
-        self._events = host.read_host(host_planes or [Plane(space.planes.add())])
+        self._notices: dict[str, Notice] = {}
 
     def traces(self) -> list[Trace]:
-        traces = self._accelerators()
-        events = self._events
-        if not traces:
-            traces = [
-                Trace(
-                    identity=replace(self._identity, device_index=index, device="CPU"), device=work
-                )
-                for index, work in cpu.read_operators(events).items()
-            ]
-            events = events.filter(~cpu.IS_OPERATOR)
-        traces = self._with_host(traces or [Trace(identity=self._identity)], events)
+        planes = [plane for plane in self._planes if plane.name.startswith("/host:")]
+        planes = planes or [Plane(self._space.planes.add())]
+        events = host.read_events(planes)
+        threads = host.classify(events, planes, kept=~cpu.is_work(events))
+        allocations = host.allocations(events)
+        traces = self._accelerators(threads) or [
+            Trace(identity=replace(self._identity, device_index=index, device="CPU"), device=work)
+            for index, work in cpu.read_operators(events, threads).items()
+        ]
+        traces = _with_host(traces or [Trace(identity=self._identity)], threads, allocations)
+        self._check_whole(traces)
+        return [replace(traces[0], notices=tuple(self._notices.values())), *traces[1:]]
+
+    def _check_whole(self, traces: list[Trace]) -> None:
         said = [
             " ".join(decode(text).split())[:200]
             for text in (*self._space.errors, *self._space.warnings)
@@ -73,22 +74,21 @@ class _Profile:
         dropped = sum(plane.dropped for plane in self._planes)
         message = f"left out {plural(dropped, 'event')} with no proper start and end"
         self._warn("incomplete_events", dropped, message)
-        return [replace(traces[0], notices=tuple(dict.fromkeys(self._notices))), *traces[1:]]
 
-    def _accelerators(self) -> list[Trace]:
+    def _accelerators(self, threads: pl.DataFrame) -> list[Trace]:
         traces = []
         for plane in self._planes:
             found = _DEVICE_PLANE.fullmatch(plane.name)
             if found and plane.lines:
-                trace = self._accelerator(plane, found[1], int(found[2]))
+                trace = self._accelerator(plane, found[1], int(found[2]), threads)
                 traces += [trace] if trace.device.height or trace.marks.height else []
         sparse = sum("SparseCore" in plane.name and bool(plane.lines) for plane in self._planes)
         self._warn("sparse_cores", sparse, "left out SparseCore planes; waits for them do count")
         return sorted(traces, key=lambda trace: trace.identity.device_index or 0)
 
-    def _accelerator(self, plane: Plane, family: str, index: int) -> Trace:
+    def _accelerator(self, plane: Plane, family: str, index: int, threads: pl.DataFrame) -> Trace:
         runs = devices.read_runs(plane)
-        launches = host.find_launches(self._events, runs)
+        launches = host.find_launches(threads, runs)
         runs = runs.with_columns(correlation=host.correlation_of(pl.lit(launches)))
         work = (
             devices.read_kernels(plane) if family == "GPU" else devices.read_operators(plane, runs)
@@ -117,32 +117,35 @@ class _Profile:
         message = "the device's trace buffers overflowed, so work is missing; record fewer steps"
         self._warn("lost_events", count, message)
 
-    def _with_host(self, traces: list[Trace], events: pl.DataFrame) -> list[Trace]:
-        launched = [trace.device["correlation"].drop_nulls().unique() for trace in traces]
-        anyones = pl.concat(launched).unique()
-        spans = conform(host.spans(events, anyones), HOST)
-        annotations, allocations = host.annotations(events), host.allocations(events)
-        completed = []
-        for trace, own in zip(traces, launched, strict=True):
-            others = anyones.filter(~anyones.is_in(own.implode()))
-            memory = allocations.filter(pl.col("device").eq_missing(trace.identity.device_index))
-            capacity = trace.identity.device_memory_bytes or next(iter(memory["capacity"]), None)
-            completed.append(
-                replace(
-                    trace,
-                    identity=replace(trace.identity, device_memory_bytes=capacity),
-                    host=spans.filter(
-                        ~pl.col("correlation").is_in(others.implode()).fill_null(False)
-                    ),
-                    marks=pl.concat([trace.marks, annotations]),
-                    memory=conform(memory, MEMORY),
-                )
-            )
-        return completed
-
     def _warn(self, kind: str, count: int, message: str) -> None:
         if count:
-            self._notices.append(Notice(kind, self._identity.source, count, message))
+            earlier = self._notices[kind].count if kind in self._notices else 0
+            self._notices[kind] = Notice(kind, self._identity.source, earlier + count, message)
+
+
+def _with_host(
+    traces: list[Trace], threads: pl.DataFrame, allocations: pl.DataFrame
+) -> list[Trace]:
+    """Gives each device the process's events, less the launches for the other devices."""
+    launched = [trace.device["correlation"].drop_nulls().unique() for trace in traces]
+    anyones = pl.concat(launched).unique()
+    spans, annotations = conform(host.spans(threads, anyones), HOST), host.annotations(threads)
+    correlation = spans["correlation"]
+    is_nobodys = ~correlation.is_in(anyones.implode()).fill_null(False)
+    completed = []
+    for trace, own in zip(traces, launched, strict=True):
+        memory = allocations.filter(pl.col("device").eq_missing(trace.identity.device_index))
+        capacity = trace.identity.device_memory_bytes or next(iter(memory["capacity"]), None)
+        completed.append(
+            replace(
+                trace,
+                identity=replace(trace.identity, device_memory_bytes=capacity),
+                host=spans.filter(is_nobodys | correlation.is_in(own.implode())),
+                marks=pl.concat([trace.marks, annotations]),
+                memory=conform(memory, MEMORY),
+            )
+        )
+    return completed
 
 
 def _origin_ns(space: Message) -> int:

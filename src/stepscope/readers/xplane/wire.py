@@ -1,7 +1,7 @@
 """Protobuf's wire format, decoded for many small messages at once.
 
-The protobuf library makes a Python object of every event and every stat, which takes ten times
-as long. Here each round of NumPy operations reads the next field of all messages.
+The protobuf library makes a Python object of every event and every stat, which is slow.
+Here each round of NumPy operations reads the next field of all messages.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ Ints = NDArray[np.int64]
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _PADDING = bytes(24)  # a tag and a value can be read past the end, before the check that fails
 _MOST_FIELDS = 100_000
+_LOW_BITS = 0x0101010101010101
 
 
 class WireError(Exception):
@@ -28,6 +29,11 @@ class Field:
     value: Ints  # a number's bits, or where a string or an inner message starts
     end: Ints
 
+    def where(self, wanted: NDArray[np.bool_]) -> "Field":
+        """Those in the wanted messages."""
+        chosen = np.flatnonzero(wanted[self.owner])
+        return Field(self.owner[chosen], self.value[chosen], self.end[chosen])
+
 
 class Messages:
     """Messages of one type that lie in one buffer."""
@@ -36,6 +42,8 @@ class Messages:
         self.count = len(starts)
         self._buffer = buffer
         self._bytes = np.frombuffer(buffer, np.uint8)
+        # The eight bytes from each position on.
+        self._words: Ints = np.ndarray(len(buffer) - 7, "<i8", buffer, strides=(1,))
         self._tags, self._owners, self._values, self._ends = self._scan(starts, ends)
 
     @classmethod
@@ -104,7 +112,7 @@ class Messages:
             is_double = wire_types[fixed] == _FIXED64
             if not (is_double | (wire_types[fixed] == _FIXED32)).all():
                 raise WireError
-            values[fixed] = self._bytes[at[fixed, None] + np.arange(8)].view("<i8")[:, 0]
+            values[fixed] = self._words[at[fixed]]
             ends[fixed] = at[fixed] + np.where(is_double, 8, 4)
         sizes = values * is_sized
         if (sizes >> 31).any():
@@ -114,12 +122,21 @@ class Messages:
     def _varints(self, at: Ints) -> tuple[Ints, Ints]:
         values, ends = self._bytes[at].astype(np.int64), at + 1
         longer = np.flatnonzero(values >= 0x80)
-        values &= 0x7F
-        for index in range(1, 10):
-            if not longer.size:
-                break
-            byte = self._bytes[at[longer] + index].astype(np.int64)
-            values[longer] |= (byte & 0x7F) << (7 * index)
-            ends[longer] += 1
-            longer = longer[byte >= 0x80]
+        if longer.size:
+            values[longer], ends[longer] = self._long_varints(at[longer])
+        return values, ends
+
+    def _long_varints(self, at: Ints) -> tuple[Ints, Ints]:
+        """Takes eight bytes as one word, and squeezes out the bits that say "more follows"."""
+        words = self._words[at]
+        last_bytes = (~words >> 7) & _LOW_BITS
+        own = (last_bytes ^ (last_bytes - 1)) & _LOW_BITS  # a bit in each byte up to the first last
+        values = words & (own * 0x7F)
+        for shift, low in ((1, 0x007F007F007F007F), (2, 0x00003FFF00003FFF), (4, 0x0FFFFFFF)):
+            values = (values & low) | (values & ~low) >> shift
+        ends = at + ((own * _LOW_BITS) >> 56)
+        longer = np.flatnonzero(last_bytes == 0)
+        ninth, tenth = (self._bytes[at[longer] + index].astype(np.int64) for index in (8, 9))
+        values[longer] |= (ninth & 0x7F) << 56 | (tenth & ninth >> 7) << 63
+        ends[longer] += 1 + (ninth >> 7)
         return values, ends
