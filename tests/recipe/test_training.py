@@ -7,9 +7,8 @@ import sys
 
 import pytest
 import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
 from support.slurm import free_ports
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 RUNS = [
     "plain --steps 4",

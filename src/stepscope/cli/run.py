@@ -78,8 +78,11 @@ def run(
     from stepscope.launch.processes import exit_like
     from stepscope.launch.running import run_job
 
+    words = program or []
+    if module and words[1:2] == ["--"]:  # as in: -m MODULE -- ARGS
+        del words[1]
     job = Job(
-        program=["-m"] * module + (program or []),
+        program=["-m", *words] if module else words,
         out=out,
         profiler=profiler.value,
         steps=parse_steps(steps),

@@ -1,6 +1,7 @@
-"""Ends a run: prints its report and leaves it in the folder. Run as a module, it takes the folder."""
+"""Ends a run: prints its report and leaves it in its folder, which is this module's argument."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from stepscope.common.errors import StepscopeError
 from stepscope.common.text import plural
 from stepscope.launch import manifest, nsight_export, unfinished
 from stepscope.launch.job import say
+
+_TEXT_WIDTH = 100
 
 
 def finish(folder: Path) -> None:
@@ -17,7 +20,7 @@ def finish(folder: Path) -> None:
         unfinished.mend_traces(folder)
         _point_to_recordings(nsight_export.recordings_folder(folder))
         has_traces = any(folder.glob("*.pt.trace.json.gz")) or any(folder.glob("*.sqlite"))
-        steps = _logged_steps(folder)
+        steps = max(map(_logged_steps, folder.glob("meter_rank_*.jsonl")), default=0)
         if not steps and not has_traces:
             say(
                 "no step was recorded, so there is no report. A step ends when a torch.optim "
@@ -45,12 +48,10 @@ def _point_to_recordings(recordings: Path) -> None:
         recordings.rmdir()
 
 
-def _logged_steps(folder: Path) -> int:
+def _logged_steps(log: Path) -> int:
     from stepscope.readers import meter_log
 
-    return max(
-        (len(meter_log.read(path).steps) for path in folder.glob("meter_*.jsonl")), default=0
-    )
+    return len(meter_log.read(log).steps)
 
 
 def _explain_window(folder: Path, steps: int, has_traces: bool) -> None:
@@ -68,10 +69,26 @@ def _explain_window(folder: Path, steps: int, has_traces: bool) -> None:
 
 
 def _report(folder: Path) -> None:
-    from stepscope.pipeline.loading import load
+    # Imported only now: these start threads, which would take signals meant for the script.
+    from rich.console import Console
 
-    document = load(folder).report()
-    (folder / "report.json").write_text(json.dumps(document, indent=2) + "\n")
+    from stepscope.cli.reading import console, warn
+    from stepscope.pipeline.loading import load
+    from stepscope.render.formats import as_json
+    from stepscope.render.terminal import print_warnings, report_view
+
+    run = load(folder)
+    document = run.report()
+    view = report_view(document, run._top_table())
+    (folder / "report.json").write_text(as_json(document) + "\n")
+    with (folder / "report.txt").open("w", encoding="utf-8") as file:
+        plain = Console(file=file, width=_TEXT_WIDTH, color_system=None, highlight=False)
+        plain.print(view)
+        print_warnings(plain, document["warnings"])
+    print()
+    console().print(view)
+    warn(document["warnings"])
+    say(f"to see this again: stepscope report {shlex.quote(str(folder))}")
 
 
 if __name__ == "__main__":

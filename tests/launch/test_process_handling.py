@@ -1,0 +1,187 @@
+"""The script should not be able to tell that stepscope started it. None of these imports torch."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from stepscope.common.run_settings import VARIABLE
+
+RUN = [sys.executable, "-m", "stepscope", "run"]
+ODD_ARGUMENTS = [
+    "two words",
+    "it's",
+    '"quoted"',
+    "",
+    "$$HOME",
+    "--",
+    "--steps",
+    "1:2",
+    "-m",
+    "--help",
+]
+DESCRIBE = """
+import json, sys
+print(json.dumps([sys.argv, __name__, sys.path, sys.stdin.read(), "torch" in sys.modules]))
+"""
+WAIT = """
+import os, signal, subprocess, sys, time
+got = []
+for number in (signal.SIGUSR1, signal.SIGINT):
+    signal.signal(number, lambda number, _: got.append(number))
+stray = subprocess.Popen(["sleep", "300"], start_new_session=True, stdout=subprocess.DEVNULL)
+print("pids", os.getpid(), stray.pid, flush=True)
+while not got:
+    time.sleep(0.05)
+time.sleep(0.5)
+sys.exit(100 * (len(got) - 1) + got[0])
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "train.py"
+
+
+@pytest.fixture(params=["torch", "nsys"])
+def profiler(request):
+    if request.param == "nsys":
+        request.getfixturevalue("nsys")
+    return f"--profiler={request.param}"
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def start_waiting(script, *options):
+    script.write_text(WAIT)
+    run = subprocess.Popen([*RUN, *options, "--", script], stdout=subprocess.PIPE, text=True)
+    return run, [int(pid) for pid in run.stdout.readline().split()[1:]]
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"]])
+def test_the_script_sees_what_plain_python_shows_it(cli, script, program):
+    script.write_text(DESCRIBE)
+    plain = [sys.executable, *program, *ODD_ARGUMENTS]
+    expected = subprocess.run(plain, input="typed", capture_output=True, text=True).stdout
+
+    assert cli("run", "--", *program, *ODD_ARGUMENTS, input="typed").stdout == expected
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"], ["-m", "train", "--"]])
+def test_options_after_the_scripts_name_are_its_own(cli, script, program):
+    script.write_text("import sys; print(*sys.argv[1:])")
+    assert cli("run", *program, "--steps", "5").stdout == "--steps 5\n"
+
+
+def test_under_nsys_the_script_keeps_its_arguments_streams_and_status(cli, script, nsys):
+    script.write_text(DESCRIBE + "sys.exit(7)")
+    done = cli("run", "--profiler=nsys", "--", "train.py", *ODD_ARGUMENTS, input="typed", status=7)
+
+    argv, _, _, typed, _ = json.loads(done.stdout)
+    assert (argv, typed) == (["train.py", *ODD_ARGUMENTS], "typed")
+    assert "no step was recorded" in done.stderr
+
+
+def test_a_command_runs_in_place_of_a_script_and_a_hidden_sitecustomize_still_loads(cli, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mine = 'loaded'")
+    code = f"import os, sitecustomize; print(sitecustomize.mine, {VARIABLE!r} in os.environ)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+
+    assert cli("run", "--", sys.executable, "-c", code, env=environment).stdout == "loaded True\n"
+
+
+def test_a_failure_keeps_its_traceback_and_status(cli, script):
+    script.write_text("raise KeyError('lost')")
+    plain = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
+
+    assert plain.stderr in cli("run", "--", "train.py", status=1).stderr
+
+
+def test_a_signal_reaches_the_script_once_and_no_child_is_left(script, profiler):
+    run, pids = start_waiting(script, profiler)
+    run.send_signal(signal.SIGUSR1)
+
+    assert run.wait(60) == signal.SIGUSR1
+    assert not any(map(is_running, pids))
+
+
+def test_a_script_that_dies_of_a_signal_ends_the_command_the_same_way(script):
+    run, pids = start_waiting(script)
+    run.terminate()
+
+    assert run.wait(60) == -signal.SIGTERM
+    assert not any(map(is_running, pids))
+
+
+def test_the_script_does_not_outlive_a_killed_launcher(script):
+    run, (pid, stray) = start_waiting(script)
+    run.kill()
+    run.wait()
+    os.kill(stray, signal.SIGKILL)
+
+    deadline = time.monotonic() + 30
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(pid)
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_script_once(script, profiler):
+    script.write_text(WAIT)
+    keyboard, terminal = pty.openpty()
+    run = subprocess.Popen(
+        ["setsid", "--ctty", *RUN, profiler, "--", script], stdin=terminal, stdout=subprocess.PIPE
+    )
+    run.stdout.readline()
+    os.write(keyboard, b"\x03")
+
+    assert run.wait(60) == signal.SIGINT
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_under_torchrun_arguments_user_signals_and_a_ranks_status_pass_through(script):
+    script.write_text("import sys, json; print(json.dumps(sys.argv[1:]))" + WAIT)
+    arguments = ["--", *ODD_ARGUMENTS, "${local_rank}", "--no"]
+    command = [*RUN, "--nproc=1", "--", script, *arguments]
+    run = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    assert json.loads(run.stdout.readline()) == arguments
+    pids = run.stdout.readline().split()[1:]
+    run.send_signal(signal.SIGUSR1)
+
+    assert run.wait(120) == signal.SIGUSR1
+    assert not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the script"),
+        (["--", "missing.py"], "missing.py: no such script"),
+        (["--steps=3:3", "--", "train.py"], "--steps takes A:B"),
+        (["--nproc=2", "--ranks=2", "--", "train.py"], "the last is 1"),
+        (["--nodes=2", "--", "train.py"], "need --slurm"),
+        (["--profiler=nsys", "--", "train.py"], "nsys is not on PATH"),
+        (["--slurm", "--", "train.py"], "sbatch is not on PATH"),
+        (["--out=.", "--", "train.py"], "already holds files"),
+        (["--out=train.py/below", "--", "train.py"], "cannot write there"),
+    ],
+)
+def test_mistakes_get_one_line_before_anything_starts(cli, script, arguments, message):
+    script.write_text("print('started')")
+    done = cli("run", *arguments, status=2, env=os.environ | {"PATH": ""})
+
+    assert message in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+    assert list(script.parent.iterdir()) == [script]
