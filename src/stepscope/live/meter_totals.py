@@ -1,0 +1,74 @@
+"""Running sums over steps, and the figures that follow from them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from stepscope.common.meter_log import Steps
+
+Figures = dict[str, float | None]
+_FLOPS = ("model_flops", "hardware_flops")
+
+
+def sums_of(columns: Steps) -> dict[str, float]:
+    """Adds up the timed steps. Keys are this module's own, apart from "amount NAME"."""
+    timed = [reason is None for reason in columns["excluded"]] if "excluded" in columns else None
+    found: dict[str, Any] = dict(columns)
+
+    def only_timed(column: Sequence[Any]) -> Sequence[Any]:
+        return list(compress(column, timed)) if timed else column
+
+    times = only_timed(columns["time_ns"])
+    sums: dict[str, float] = {"steps": len(times), "time_ns": sum(times)}
+    for name in ("input_ns", "gc_ns"):
+        if name in found:
+            sums[name] = sum(only_timed(found[name]))
+    for name, column in columns["amounts"].items():
+        sums[f"amount {name}"] = sum(filter(None, only_timed(column)))
+    for name in _FLOPS:
+        if name in found:
+            flops = only_timed(found[name])
+            sums[name] = sum(filter(None, flops))
+            sums[f"{name} steps"] = len(flops) - flops.count(None)
+            sums[f"{name} time_ns"] = sum(compress(times, flops))
+    return sums
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = {}
+        self.paused_ns = Counter[str]()
+
+    def add(self, sums: dict[str, float]) -> None:
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0) + value
+
+    def figures(self, peak_flops: float | None) -> Figures:
+        """Rates are sums over the time they took, never means of rates."""
+        get = self.sums.get
+        steps, time_ns = get("steps", 0), get("time_ns")
+        figures: Figures = {
+            "timed_steps": steps,
+            "step_time_ms": _ratio(time_ns, steps, 1e-6),
+            "input_wait_ms": _ratio(get("input_ns"), steps, 1e-6),
+            "gc_ms": _ratio(get("gc_ns"), steps, 1e-6),
+            "samples_per_s": None,
+            "tokens_per_s": None,
+            "bytes_per_s": None,
+            "peak_flops": peak_flops,
+        }
+        for name, total in self.sums.items():
+            if name.startswith("amount "):
+                figures[f"{name.removeprefix('amount ')}_per_s"] = _ratio(total, time_ns, 1e9)
+        for name, share in zip(_FLOPS, ("mfu", "hfu"), strict=True):
+            figures[f"{name}_per_step"] = _ratio(get(name), get(f"{name} steps"))
+            rate = figures[f"{name}_per_s"] = _ratio(get(name), get(f"{name} time_ns"), 1e9)
+            figures[share] = _ratio(rate, peak_flops)
+        for name, paused_ns in self.paused_ns.items():
+            figures[f"paused_{name}_ms"] = paused_ns / 1e6
+        return figures
+
+
+def _ratio(top: float | None, bottom: float | None, unit: float = 1) -> float | None:
+    return top / bottom * unit if top is not None and bottom else None
