@@ -7,64 +7,36 @@ from stepscope.readers.xplane import hlo, host
 from stepscope.readers.xplane.plane import by_name
 from stepscope.trace.schema import DEVICE, conform
 
-_IS_OPERATOR = (pl.col("name") == pl.col("hlo_op")).fill_null(False) & pl.col(
-    "correlation_id"
-).is_null()
 
-
-def is_work(events: pl.DataFrame) -> pl.Expr:
-    """Whether a host event is an operator, or the mark of one's end."""
-    return _IS_OPERATOR | _is_completion(events)
-
-
-def read_operators(events: pl.DataFrame, threads: pl.DataFrame) -> dict[int, pl.DataFrame]:
-    """The work of each of JAX's CPU devices, from the host's raw and classified events."""
-    operators = (
-        events.lazy()
-        .filter(_IS_OPERATOR)
-        .select(
-            "name",
-            "start",
-            "end",
-            "run_id",
-            "_p",
-            "_pt",
-            stream="thread",
-            framework_name="hlo_module",
-            device=pl.col("device_ordinal").fill_null(0),
-        )
-        .collect()
-    )
+def read_operators(events: host.HostEvents) -> dict[int, pl.DataFrame]:
+    """The work of each of JAX's CPU devices."""
+    operators = events.operators.rename({"thread": "stream", "hlo_module": "framework_name"})
     name = pl.col("name")
     traits = by_name(
         operators["name"],
         kind=hlo.work_kind(name, pl.lit(None, pl.String), name),
         controls=hlo.is_control_flow(name),
     )
-    operators = _extend_to_completion(hlo.holds_others(operators.with_columns(traits)), events)
+    operators = hlo.holds_others(operators.with_columns(traits))
+    operators = _extend_to_completion(operators, events.completions)
     # A loop may hand its whole body to other threads.
     operators = operators.with_columns(
-        holds=pl.col("holds") | pl.col("controls"), category=pl.lit("hlo", pl.Categorical)
+        holds=pl.col("holds") | pl.col("controls"),
+        category=pl.lit("hlo", pl.Categorical),
+        device=pl.col("device_ordinal").fill_null(0),
     )
-    calls = _jit_calls(threads)
+    calls = _jit_calls(events.threads)
     return {
         index: conform(hlo.flatten(_link(operators.filter(device=index), calls)), DEVICE)
         for index in operators["device"].unique().sort()
     }
 
 
-def _is_completion(events: pl.DataFrame) -> pl.Expr:
-    names = events["name"].unique()
-    completions = names.filter(names.cast(pl.String).str.starts_with("end: "))
-    return pl.col("name").is_in(completions.implode())
-
-
-def _extend_to_completion(operators: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+def _extend_to_completion(operators: pl.DataFrame, completions: pl.DataFrame) -> pl.DataFrame:
     """An operator that spreads over the thread pool returns at once; "end: NAME" follows later."""
-    completions = events.lazy().filter(_is_completion(events))
-    ends = completions.group_by(_p="_c", _pt="_ct").agg(done=pl.col("end").max()).collect()
+    ends = completions.group_by(_p="_c", _pt="_ct").agg(done=pl.col("end").max())
     joined = operators.join(ends, on=["_p", "_pt"], how="left")
-    return joined.with_columns(end=pl.max_horizontal("end", "done"))
+    return joined.with_columns(end=pl.max_horizontal("end", "done")).drop("done", "_p", "_pt")
 
 
 def _function(name: pl.Expr) -> pl.Expr:

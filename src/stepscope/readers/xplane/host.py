@@ -1,6 +1,7 @@
 """The host's planes: threads, step annotations, launches and the allocator's events."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -37,28 +38,50 @@ _MOST_HANDOVERS = 8
 _THREAD_POOL = 15  # the type of the links that every task of a thread pool leaves
 
 
-def read_events(planes: Sequence[Plane]) -> pl.DataFrame:
-    """Every event with its stats, for `allocations`, `classify` and the CPU backend."""
+@dataclass(frozen=True)
+class HostEvents:
+    threads: pl.DataFrame  # what the threads did, with its `kind`; `row` identifies an event
+    operators: pl.DataFrame  # those of XLA's CPU backend
+    completions: pl.DataFrame  # when each of those ended
+    allocations: pl.DataFrame
+
+
+def read_host(planes: Sequence[Plane]) -> HostEvents:
     stats = {**_THREAD_STATS, **_MEMORY_STATS, **_CPU_STATS}
-    return pl.concat(plane.events(plane.lines, stats) for plane in planes).rename(
-        {"line": "thread"}
-    )
-
-
-def classify(events: pl.DataFrame, planes: Sequence[Plane], kept: pl.Expr) -> pl.DataFrame:
-    """The `kept` events that say something, with their `kind`. `row` identifies each."""
-    numbered = pl.any_horizontal(pl.col("step_num", "correlation_id").is_not_null())
-    hands_over = (pl.col("_pt") != _THREAD_POOL).fill_null(False)
-    kept &= (pl.col("end") > pl.col("start")) | numbered | hands_over
-    events = events.lazy().filter(kept).drop(*_MEMORY_STATS, *_CPU_STATS).collect()
+    pieces = [_sort_out(piece) for plane in planes for piece in plane.pieces(stats)]
+    threads, operators, completions, allocations = map(pl.concat, zip(*pieces, strict=True))
     lines = [line for plane in planes for line in plane.lines]
     runtime_threads = [line.id for line in lines if decode(line.name).startswith(_RUNTIME_THREAD)]
-    return (
-        _with_kinds(events, runtime_threads)
+    threads = (
+        _with_kinds(threads, runtime_threads)
         .sort("thread", "start", "end", descending=[False, False, True])
         .with_columns(row=pl.int_range(pl.len()))
         .pipe(_mark_runtime_events)
         .pipe(_mark_jit_calls)
+    )
+    return HostEvents(threads, operators, completions, _describe_allocations(allocations))
+
+
+def _sort_out(events: pl.DataFrame) -> tuple[pl.DataFrame, ...]:
+    """Each use gets only its own rows and columns, which keeps large files small in memory."""
+    events = events.rename({"line": "thread"})
+    has_id = pl.col("correlation_id").is_not_null()
+    is_operator = pl.col("name").eq_missing(pl.col("hlo_op")) & ~has_id
+    is_completion = (
+        pl.col("name").cast(pl.String).str.starts_with("end: ") & pl.col("_c").is_not_null()
+    )
+    hands_over = (pl.col("_pt") != _THREAD_POOL).fill_null(False)
+    matters = (
+        (pl.col("end") > pl.col("start")) | has_id | pl.col("step_num").is_not_null() | hands_over
+    )
+    span = ["name", "thread", "start", "end"]
+    return (
+        events.filter(matters, ~is_operator, ~is_completion).select(
+            *span, "display_name", *_THREAD_STATS
+        ),
+        events.filter(is_operator).select(*span, "_p", "_pt", *_CPU_STATS),
+        events.filter(is_completion).select("end", *CONSUMER),
+        events.drop_nulls("bytes_allocated").select(*span, *_MEMORY_STATS),
     )
 
 
@@ -166,9 +189,9 @@ def spans(events: pl.DataFrame, launched: pl.Series) -> pl.DataFrame:
     ).filter((pl.col("end") > pl.col("start")) | (pl.col("kind") == "api"))
 
 
-def allocations(events: pl.DataFrame) -> pl.DataFrame:
+def _describe_allocations(events: pl.DataFrame) -> pl.DataFrame:
     """The allocator's events on devices, with `device` (its index) and `capacity`."""
-    rows = events.drop_nulls("bytes_allocated").sort("start")
+    rows = events.sort("start")
     gpu = pl.col("allocator_name").cast(pl.String).str.extract(r"^GPU_([0-9]{1,6})_bfc$")
     size = pl.col("allocation_bytes")
     # A TPU holds `bytes_reserved` for its program's temporaries, beside what is allocated.

@@ -39,17 +39,23 @@ class Plane:
 
     def events(self, lines: Sequence[Message], wanted: Stats) -> pl.DataFrame:
         """`line` (its id), `name`, `display_name`, `start`, `end` and the stats."""
-        pieces = (self._decode_events(*batch, wanted) for batch in self._batches(lines))
-        events = pl.concat(pieces)
-        timed = events.filter("timed", pl.col("end") >= pl.col("start"))
-        self.dropped += events.height - timed.height
-        # A stat that all events of a name share is stored once, beside the name.
-        metadata = self._metadata(timed["id"].unique(), wanted)
-        rows = timed["id"].replace_strict(
-            metadata["id"], range(metadata.height), default=None, return_dtype=pl.UInt32
-        )
+        events = pl.concat(self._decode_events(*batch, wanted) for batch in self._batches(lines))
+        return self._with_metadata(events, self._metadata(wanted, events["id"].unique()), wanted)
+
+    def pieces(self, wanted: Stats) -> Iterator[pl.DataFrame]:
+        """The events of all lines, a few at a time."""
+        metadata = self._metadata(wanted)
+        for batch in self._batches(self.lines):
+            yield self._with_metadata(self._decode_events(*batch, wanted), metadata, wanted)
+
+    def _with_metadata(
+        self, events: pl.DataFrame, metadata: pl.DataFrame, wanted: Stats
+    ) -> pl.DataFrame:
+        """A stat that all events of a name share is stored once, beside the name."""
+        rows = _find(events["id"].to_numpy(), metadata["id"].to_numpy())
+        metadata = pl.concat([metadata, metadata.clear(1)], rechunk=True)  # for unknown ids
         shared = [name for name in wanted if metadata[name].count()]
-        return timed.drop("id", "timed").with_columns(
+        return events.drop("id").with_columns(
             metadata["name"].gather(rows).fill_null("(unnamed)"),
             metadata["display_name"].gather(rows),
             *(pl.coalesce(name, metadata[name].gather(rows)) for name in shared),
@@ -86,19 +92,21 @@ class Plane:
             "id": events.column(_METADATA_ID),
             "start": timestamps + offsets // 1000,
             "end": timestamps + (offsets + events.column(_DURATION_PS)) // 1000,
-            "timed": events.column(_OCCURRENCES) == 0,  # else it is a total, with no start
         }
         stats = self._spread(*events.inner(_EVENT_STATS), events.count, wanted)
-        return pl.DataFrame(columns).with_columns(stats)
+        # An event with a number of occurrences is a total, and has no start.
+        timed = (events.column(_OCCURRENCES) == 0) & (columns["end"] >= columns["start"])
+        self.dropped += int(np.count_nonzero(~timed))
+        return pl.DataFrame(columns).with_columns(stats).filter(pl.Series(timed))
 
     @cached_property
     def _event_entries(self) -> tuple[list[bytes], Ints]:
         entries = list(self._message.event_metadata)
         return entries, Messages.join(entries).column(_KEY)
 
-    def _metadata(self, ids: pl.Series, wanted: Stats) -> pl.DataFrame:
+    def _metadata(self, wanted: Stats, ids: pl.Series | None = None) -> pl.DataFrame:
         entries, keys = self._event_entries
-        used = np.flatnonzero(np.isin(keys, ids.to_numpy()))
+        used = np.flatnonzero(np.isin(keys, keys if ids is None else ids.to_numpy()))
         owners, values = Messages.join(list(map(entries.__getitem__, used.tolist()))).inner(_VALUE)
         columns = {
             "id": keys[used][owners],
@@ -106,7 +114,7 @@ class Plane:
             "display_name": values.text_column(_DISPLAY_NAME).cast(pl.Categorical),
         }
         stats = self._spread(*values.inner(_METADATA_STATS), values.count, wanted)
-        return pl.DataFrame(columns).with_columns(stats).unique("id")
+        return pl.DataFrame(columns).with_columns(stats).unique("id").sort("id")
 
     @cached_property
     def _stat_names(self) -> "_StatNames":
@@ -153,8 +161,7 @@ class _StatNames:
 
     def find(self, ids: Ints) -> Ints:
         """Rows of `texts`."""
-        rows = np.searchsorted(self._ids, ids)
-        return np.where(np.append(self._ids, 0)[rows] == ids, rows, len(self._ids))
+        return _find(ids, self._ids)
 
     def positions_in(self, wanted: tuple[str, ...]) -> Ints:
         """For each row of `texts`, where it is among the wanted names, or -1."""
@@ -162,6 +169,12 @@ class _StatNames:
             known = {_STORED_AS.get(name, name): index for index, name in enumerate(wanted)}
             self._positions[wanted] = np.array([known.get(text, -1) for text in self.texts])
         return self._positions[wanted]
+
+
+def _find(ids: Ints, known: Ints) -> Ints:
+    """Where each id is among the sorted known ones; one past their end if it is not."""
+    rows = np.searchsorted(known, ids)
+    return np.where(np.append(known, 0)[rows] == ids, rows, len(known))
 
 
 def _convert(values: pl.Series, dtype: type[pl.DataType]) -> pl.Series:

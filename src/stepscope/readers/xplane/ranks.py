@@ -45,15 +45,12 @@ class _Profile:
 
     def traces(self) -> list[Trace]:
         planes = [plane for plane in self._planes if plane.name.startswith("/host:")]
-        planes = planes or [Plane(self._space.planes.add())]
-        events = host.read_events(planes)
-        threads = host.classify(events, planes, kept=~cpu.is_work(events))
-        allocations = host.allocations(events)
-        traces = self._accelerators(threads) or [
+        events = host.read_host(planes or [Plane(self._space.planes.add())])
+        traces = self._accelerators(events.threads) or [
             Trace(identity=replace(self._identity, device_index=index, device="CPU"), device=work)
-            for index, work in cpu.read_operators(events, threads).items()
+            for index, work in cpu.read_operators(events).items()
         ]
-        traces = _with_host(traces or [Trace(identity=self._identity)], threads, allocations)
+        traces = _with_host(traces or [Trace(identity=self._identity)], events)
         self._check_whole(traces)
         return [replace(traces[0], notices=tuple(self._notices.values())), *traces[1:]]
 
@@ -123,10 +120,9 @@ class _Profile:
             self._notices[kind] = Notice(kind, self._identity.source, earlier + count, message)
 
 
-def _with_host(
-    traces: list[Trace], threads: pl.DataFrame, allocations: pl.DataFrame
-) -> list[Trace]:
+def _with_host(traces: list[Trace], events: host.HostEvents) -> list[Trace]:
     """Gives each device the process's events, less the launches for the other devices."""
+    threads, allocations = events.threads, events.allocations
     launched = [trace.device["correlation"].drop_nulls().unique() for trace in traces]
     anyones = pl.concat(launched).unique()
     spans, annotations = conform(host.spans(threads, anyones), HOST), host.annotations(threads)
