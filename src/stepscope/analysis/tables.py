@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from stepscope.analysis import kernels, operators
+from stepscope.analysis import kernels, operators, regions
 from stepscope.analysis.steps import Steps
 from stepscope.trace.schema import Trace
 
@@ -21,4 +21,6 @@ class Table:
 TABLES = {
     "kernels": Table(kernels.of_capture, kernels.combine),
     "operators": Table(operators.of_capture, operators.combine),
+    "regions": Table(regions.of_capture, regions.combine),
 }
+IN_REPORT: tuple[str, ...] = ()  # those that findings are drawn from

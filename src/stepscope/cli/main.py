@@ -1,9 +1,13 @@
 """The `stepscope` command: the only place where errors become a line and an exit status."""
 
+import io
 import sys
+from typing import Annotated
 
 import typer
 
+from stepscope import __version__
+from stepscope.cli import demo, report, run, steps, table, whatif
 from stepscope.common.errors import StepscopeError
 from stepscope.common.text import printable
 
@@ -14,14 +18,32 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help is quicker to print
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(report.report)
+app.command()(steps.steps)
+app.command()(table.table)
+app.command()(whatif.whatif)
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
+app.command()(demo.demo)
 
 
-@app.callback()
-def stepscope() -> None:
-    """Where each training step's time goes, why, and what a fix would gain."""
+@app.callback(invoke_without_command=True)
+def stepscope(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Where each training step's time goes, why, and what a fix would gain.
+
+    \b
+    stepscope run -- train.py     profile a script and report on it
+    stepscope report traces/      report on profiles that you have
+    """
+    if version:
+        print(f"stepscope {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # bars and names on a terminal that is not UTF-8
     try:
         app(prog_name="stepscope")
     except StepscopeError as error:

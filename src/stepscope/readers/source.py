@@ -13,9 +13,19 @@ MAX_UNPACKED_BYTES = 200 << 30
 # Real traces pack 10 to 40 times; deflate itself tops out near 1,030.
 MAX_PACKING_RATIO = 500
 _RATIO_APPLIES_FROM = 256 << 20
+_USUAL_RATIO = 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 Progress = Callable[[int], None]  # called with the number of bytes just read from the disk
+
+
+def unpacked_size(path: Path) -> int:
+    """An estimate, for planning memory."""
+    try:
+        with path.open("rb") as file:
+            return path.stat().st_size * (_USUAL_RATIO if file.read(2) == _GZIP_MAGIC else 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
 
 
 class Source:
@@ -69,7 +79,9 @@ class Source:
 
     def _check_size(self, unpacked: int, packed: int) -> None:
         if unpacked > MAX_UNPACKED_BYTES:
-            raise InputError(f"{self.path}: unpacks past the limit of {MAX_UNPACKED_BYTES >> 30} GB")
+            raise InputError(
+                f"{self.path}: unpacks past the limit of {MAX_UNPACKED_BYTES >> 30} GB"
+            )
         if unpacked > max(_RATIO_APPLIES_FROM, packed * MAX_PACKING_RATIO):
             raise InputError(
                 f"{self.path}: unpacks past the limit of {MAX_PACKING_RATIO} times its size, "

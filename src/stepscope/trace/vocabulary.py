@@ -23,6 +23,7 @@ STREAM_WAIT = re.compile(r"StreamWaitEvent")
 
 # A collective that a backend runs on a host thread, and the operators that hand it over.
 HOST_COLLECTIVE = re.compile(r"^(gloo|mpi|ucc):(?!:)")
+BACKEND_CALL = re.compile(r"^c10d::")
 COLLECTIVE_CALL = re.compile(r"^(c10d::|_?c10d_functional::|record_param_comms$)")
 
 # A stack frame outside torch, the standard library's plumbing and stepscope.

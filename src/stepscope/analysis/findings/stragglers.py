@@ -1,0 +1,129 @@
+"""The `straggler` finding: which rank the others wait for, and what it does meanwhile."""
+
+import polars as pl
+
+from stepscope.analysis.findings import advice
+from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding
+from stepscope.analysis.lateness import CAUSES
+from stepscope.analysis.statistics import mean_ms
+from stepscope.common.text import format_ms, format_ranks
+
+# Shares of a step. Healthy ranks that share cores differ by several percent, so lateness alone
+# must be larger than lateness that a measured wait for input or a collection explains.
+_STEADY_SHARE = 0.08
+_MOVING_SHARE = 0.15
+_MOST_STEPS = 0.75
+_MOST_NAMED = 3
+_DOINGS = {
+    "input": "waiting for input",
+    "compute": "in compute",
+    "gc": "in garbage collection",
+    "host": "on the host",
+}
+
+
+def find_stragglers(steps: pl.DataFrame) -> list[Finding]:
+    """`steps` is a frame of `analysis.lateness`."""
+    if steps.is_empty() or steps["rank"].n_unique() < 2:
+        return []
+    # Each rank is set against the typical one; of two, that is the quicker.
+    typical = pl.col("late", *CAUSES).quantile(0.5, "lower").over("step")
+    steps = steps.with_columns(pl.col("late", *CAUSES).fill_null(0))
+    steps = steps.with_columns(pl.col("late", *CAUSES) - typical)
+    ranks = steps.group_by("rank").agg(
+        pl.col("late", *CAUSES).mean() / 1e6,
+        usually=pl.col("late").median() / 1e6,
+        often=(pl.col("late") > _STEADY_SHARE / 2 * pl.col("time")).mean(),
+        steps=pl.len(),
+    )
+    step_ms = mean_ms(steps, "time")
+    ranks = ranks.with_columns(
+        pl.col("late", *CAUSES) - pl.col("late", *CAUSES).quantile(0.5, "lower")
+    ).sort("late", "rank", descending=[True, False])
+    steady = (pl.col("often") >= _MOST_STEPS) & (pl.col("late") >= _STEADY_SHARE * step_ms)
+    measured = pl.max_horizontal("input", "gc")
+    explained = (pl.min_horizontal(measured, "late") >= WORTHWHILE_SHARE * step_ms) & (
+        measured >= pl.col("late") / 2
+    )
+    suspects = ranks.filter(steady | explained)
+    if len(suspects) > len(ranks) / 2 or _takes_turns(steps, suspects, step_ms):
+        suspects = suspects.clear()
+    named = [_named(rank, step_ms) for rank in suspects.head(_MOST_NAMED).iter_rows(named=True)]
+    return named or _moving(steps, step_ms)
+
+
+def _latest(steps: pl.DataFrame) -> pl.DataFrame:
+    """The row of each step's latest rank."""
+    return steps.sort("late", "rank").group_by("step").last()
+
+
+def _takes_turns(steps: pl.DataFrame, suspects: pl.DataFrame, step_ms: float) -> bool:
+    """Whether most lateness is that of ranks other than the few that would be named."""
+    latest = _latest(steps).filter(pl.col("late") >= _STEADY_SHARE * step_ms * 1e6)
+    theirs = latest.filter(pl.col("rank").is_in(suspects["rank"].head(_MOST_NAMED).implode()))
+    return len(latest) >= 3 and float(theirs["late"].sum()) < 0.7 * float(latest["late"].sum())
+
+
+def _cause(extra: dict[str, float], late_ms: float) -> str | None:
+    # A measured wait or pause also slows what follows it, so it wins over compute and host.
+    for candidates, share in ((("input", "gc"), 0.5), (CAUSES, 0.1)):
+        cause = max(candidates, key=extra.__getitem__)
+        if extra[cause] >= share * late_ms:
+            return cause
+    return None
+
+
+def _named(rank: dict[str, float], step_ms: float) -> Finding:
+    late, extra = rank["late"], {cause: rank[cause] for cause in CAUSES}
+    cause = _cause(extra, late)
+    late_steps = round(rank["often"] * rank["steps"])
+    evidence = f"late in {late_steps} of {rank['steps']:.0f} steps"
+    if cause:
+        evidence += f"; {format_ms(extra[cause])} more a step {_DOINGS[cause]} than a typical rank"
+    return Finding(
+        kind="straggler",
+        ranks=[int(rank["rank"])],
+        saving_ms=late,
+        message=(
+            f"Rank {rank['rank']:.0f} keeps the others waiting for {format_ms(late)} a step "
+            f"({late / step_ms:.0%}){f', mostly {_DOINGS[cause]}' if cause else ''}."
+        ),
+        evidence=evidence,
+        fix=advice.for_straggler(cause),
+        details={
+            "cause": cause,
+            "pattern": "steady" if rank["often"] >= _MOST_STEPS else "intermittent",
+            "lost_ms": late,
+            "extra_ms": extra,
+        },
+    )
+
+
+def _moving(steps: pl.DataFrame, step_ms: float) -> list[Finding]:
+    latest = _latest(steps)
+    late, extra = mean_ms(latest, "late"), {cause: mean_ms(latest, cause) for cause in CAUSES}
+    cause = _cause(extra, late)
+    share = _STEADY_SHARE if cause in ("input", "gc") else _MOVING_SHARE
+    felt = latest.filter(pl.col("late") >= share * step_ms * 1e6)
+    ranks = felt["rank"].unique().sort().to_list()
+    often = len(felt) >= (2 if cause in ("input", "gc") else max(3, _MOST_STEPS * len(latest)))
+    if len(ranks) < 2 or not often or late < share * step_ms:
+        return []
+    fix = "Even out the work between ranks: bucket or pack samples by length."
+    return [
+        Finding(
+            kind="straggler",
+            ranks=ranks,
+            saving_ms=late,
+            message=(
+                f"Lateness moves from rank to rank and costs {format_ms(late)} a step "
+                f"({late / step_ms:.0%}){f', mostly {_DOINGS[cause]}' if cause else ''}."
+            ),
+            evidence=(
+                f"no rank is steadily slow: {format_ranks(ranks)} took turns to be last "
+                f"in {len(felt)} of {len(latest)} steps"
+            ),
+            fix={"gc": advice.GC, "input": advice.for_input()}.get(cause or "", fix),
+            details={"cause": cause, "pattern": "moving", "lost_ms": late, "extra_ms": extra},
+        )
+    ]

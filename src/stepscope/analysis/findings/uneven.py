@@ -1,0 +1,53 @@
+"""The `uneven_steps` finding, from traced or metered steps alike."""
+
+import polars as pl
+
+from stepscope.analysis.breakdown import PARTS
+from stepscope.analysis.findings.finding import Finding
+from stepscope.analysis.statistics import UNEVEN_SHARE, is_uneven, mean_ms, time_statistics
+from stepscope.common.text import format_ms, format_ranks
+
+_FIXES = {
+    "input": "Batches arrive in bursts: add loader workers or prefetch more of them.",
+    "gc": "Collect garbage on a schedule: gc.freeze() after set-up, or gc.disable().",
+    "compute": "The work varies: bucket or pack samples so that batches are of one size.",
+    "communication": "Some rank is late in those steps: compare the ranks there.",
+}
+_FIX = "Look at what those steps do besides training: logging, checkpoints, recompiling."
+
+
+def find_uneven_steps(steps: pl.DataFrame) -> list[Finding]:
+    """`steps` has rank, step and time, and any of the breakdown's parts and gc."""
+    # Ranks that differ from each other are no unevenness from step to step.
+    steps = steps.with_columns(usual=pl.col("time").median().over("rank")) if len(steps) else steps
+    statistics = time_statistics(steps["time"])
+    if not is_uneven(statistics) or statistics["mean"] < statistics["median"]:
+        return []
+    is_slow = pl.col("time") > (1 + UNEVEN_SHARE) * pl.col("usual")
+    slow, usual = steps.filter(is_slow), steps.filter(~is_slow)
+    saving = mean_ms(steps, "time") - mean_ms(steps, "usual")
+    if slow.is_empty() or saving < UNEVEN_SHARE / 2 * statistics["median"]:
+        return []
+    known = [part for part in (*PARTS, "gc") if part in steps.columns]
+    growth = {part: mean_ms(slow, part) - mean_ms(usual, part) for part in known}
+    if "host" in growth:
+        growth["host"] -= growth.get("gc", 0)
+    extra = mean_ms(slow, "time") - mean_ms(usual, "time")
+    cause = max((p for p in growth if growth[p] > extra / 3), key=growth.__getitem__, default=None)
+    numbers = slow["step"].unique().sort().to_list()
+    evidence = f"{'step' if len(numbers) == 1 else 'steps'} {format_ranks(numbers)}: "
+    evidence += f"{format_ms(extra)} longer than the rest"
+    return [
+        Finding(
+            kind="uneven_steps",
+            ranks=slow["rank"].unique().sort().to_list(),
+            saving_ms=saving,
+            message=(
+                f"Steps are uneven: the mean of {format_ms(statistics['mean'])} is "
+                f"{statistics['mean'] / statistics['median'] - 1:.0%} above the median."
+            ),
+            evidence=evidence + (f", {format_ms(growth[cause])} of it {cause}" if cause else ""),
+            fix=_FIXES.get(cause or "", _FIX),
+            details={"steps": numbers[:100], "cause": cause},
+        )
+    ]

@@ -1,0 +1,1 @@
+"""Replays captured steps as a dependency graph, to predict the step time after a change."""

@@ -1,0 +1,55 @@
+"""The changes whose effect can be predicted."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from stepscope.common.errors import UsageError
+from stepscope.common.text import compile_pattern
+
+CAUSES = ("input", "host", "sync", "copy", "communication", "gc", "straggler")
+_SCALE = re.compile(r"(kernel|operator|region):(.+)=([^=]+)", re.DOTALL)
+_LARGEST_FACTOR = 1e6
+
+
+@dataclass(frozen=True)
+class Scale:
+    kind: str
+    pattern: re.Pattern[str]
+    factor: float
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.pattern.pattern}={self.factor:g}"
+
+
+@dataclass(frozen=True)
+class Change:
+    remove: tuple[str, ...] = ()
+    scale: tuple[Scale, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.remove or self.scale)
+
+    @classmethod
+    def parse(cls, remove: str | Iterable[str], scale: str | Iterable[str]) -> Self:
+        causes = tuple(dict.fromkeys([remove] if isinstance(remove, str) else remove))
+        for cause in causes:
+            if cause not in CAUSES:
+                raise UsageError(f"--remove takes one of {', '.join(CAUSES)}, not {cause!r}")
+        return cls(causes, tuple(map(_parse_scale, [scale] if isinstance(scale, str) else scale)))
+
+
+def _parse_scale(text: str) -> Scale:
+    found = _SCALE.fullmatch(text)
+    try:
+        factor = float(found[3]) if found else math.nan
+    except ValueError:
+        factor = math.nan
+    if found is None or not 0 <= factor <= _LARGEST_FACTOR:
+        raise UsageError(
+            "--scale takes KIND:REGEX=FACTOR, where KIND is kernel, operator or region and FACTOR "
+            f"is from 0 to {_LARGEST_FACTOR:g}, such as kernel:gemm=0.5; not {text!r}"
+        )
+    return Scale(found[1], compile_pattern(found[2], "--scale"), factor)

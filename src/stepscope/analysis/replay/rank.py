@@ -1,0 +1,169 @@
+"""One rank's part of the graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analysis.replay.graph import ORIGIN, Edge, Graph, NotReplayableError
+from stepscope.analysis.replay.streams import stream_order, waits_between_streams
+from stepscope.analysis.replay.threads import Threads
+from stepscope.analysis.replay.waits import find_waits
+from stepscope.analysis.replay.work import Work, device_work, host_collectives
+from stepscope.analysis.summary import Excerpt
+from stepscope.trace import vocabulary
+from stepscope.trace.columns import ints, named, of_kind
+from stepscope.trace.intervals import NEVER, Intervals, Ints
+
+# The most that the device may take to start work that is ready. A longer delay was a wait for
+# something that the trace does not show, and is left to appear as the replay's error.
+LONGEST_DISPATCH_NS = 100_000
+
+
+@dataclass(frozen=True)
+class RankModel:
+    rank: int
+    excerpt: Excerpt
+    work: Work
+    follows_host: bool  # else the trace does not show what the host waits for
+    starts: Ints  # the nodes of each piece of work
+    ends: Ints
+    boundaries: Ints  # the nodes at which the first step begins and each step ends
+    waiting: Intervals  # when the training thread was recorded waiting for work
+    unexplained_ns: int
+
+
+def build_rank(graph: Graph, rank: int, excerpt: Excerpt, offset_ns: int) -> RankModel:
+    """`offset_ns` is when the rank's first step opens, after the earliest rank's."""
+    trace, steps = excerpt.trace, excerpt.steps
+    if trace.device_lost:
+        raise NotReplayableError("the trace has lost the device's work")
+    has_device = len(trace.device) > 0
+    is_work = of_kind(trace.host, "operator") | named(trace.host, vocabulary.HOST_COLLECTIVE)
+    if not has_device and not is_work.any():
+        raise NotReplayableError("the trace has neither device work nor operators")
+    launches = named(trace.host, vocabulary.KERNEL_LAUNCH) & of_kind(trace.host, "api")
+    follows_host = steps.on_host_clock and (bool(launches.any()) or not has_device)
+    edges = "opens" if follows_host else "start", "closes" if follows_host else "end"
+    marks = np.r_[ints(steps.table, edges[0])[:1], ints(steps.table, edges[1])]
+    opens, closes = int(marks[0]), int(marks[-1]) + (steps.marker is None)
+    work = (
+        device_work(excerpt, opens, closes, follows_host)
+        if has_device
+        else host_collectives(excerpt, opens, closes)
+    )
+    builder = _Builder(graph, rank, excerpt, work, opens, offset_ns)
+    if follows_host:
+        boundaries = builder.with_host(marks, closes)
+    else:
+        boundaries = builder.device_alone(marks)
+    return RankModel(
+        rank=rank,
+        excerpt=excerpt,
+        work=work,
+        follows_host=follows_host,
+        starts=builder.starts,
+        ends=builder.ends,
+        boundaries=boundaries,
+        waiting=builder.waiting,
+        unexplained_ns=builder.unexplained_ns,
+    )
+
+
+class _Builder:
+    def __init__(
+        self, graph: Graph, rank: int, excerpt: Excerpt, work: Work, opens: int, offset_ns: int
+    ) -> None:
+        self._graph, self._rank, self._excerpt = graph, rank, excerpt
+        self._work, self._opens = work, opens
+        self._opening = graph.nodes(1)
+        self.starts, self.ends = graph.nodes(len(work.row)), graph.nodes(len(work.row))
+        self.waiting, self.unexplained_ns = Intervals.of(), 0
+        graph.connect(rank, Edge.OPENING, ORIGIN, self._opening, offset_ns)
+
+    def with_host(self, marks: Ints, closes: int) -> Ints:
+        graph, rank, work = self._graph, self._rank, self._work
+        trace, steps = self._excerpt.trace, self._excerpt.steps
+        main, host_marks = steps.thread or 0, marks.copy()
+        if steps.marker is None:  # a capture that ends with device work ends when that does
+            host_marks[-1] = ints(trace.host, "end").max()
+        threads = Threads(trace, main, self._opens)
+        launched = np.flatnonzero(work.submitted > -NEVER)
+        threads.add(np.full(len(marks), main), host_marks)
+        threads.add(work.thread[launched], work.submitted[launched])
+        all_waits = find_waits(self._excerpt, work, self._opens, closes)
+        for waits in all_waits:
+            threads.add_waits(waits.thread, waits.begin, waits.until)
+        threads.build(graph, rank)
+        self.waiting = threads.waiting()
+        graph.connect(rank, Edge.FIXED, self._opening, threads.node(main, marks[:1]))
+        for waits in all_waits:
+            # A blocked thread wakes as the work ends; a pageable copy's call, shortly before.
+            lag = waits.until - work.end[waits.awaited]
+            lag = np.where(waits.until > waits.begin, lag, np.minimum(lag, 0))
+            resumes = threads.node(waits.thread, waits.until)
+            lag = np.minimum(lag, LONGEST_DISPATCH_NS * (waits.kind == Edge.FIXED))
+            graph.connect(rank, waits.kind, self.ends[waits.awaited], resumes, lag)
+        submissions = threads.node(work.thread[launched], work.submitted[launched])
+        self._start_work(launched, submissions)
+        boundaries = graph.nodes(len(marks))
+        graph.connect(rank, Edge.FIXED, threads.node(main, host_marks), boundaries)
+        if len(trace.device):
+            self._catch_up(
+                boundaries, np.r_[marks[:-1], closes], from_first=steps.marker is not None
+            )
+        return boundaries
+
+    def device_alone(self, marks: Ints) -> Ints:
+        """With no host to follow, each idle gap stays as long as it was."""
+        graph, rank, work = self._graph, self._rank, self._work
+        none = np.empty(0, np.int64)
+        boundaries = graph.nodes(len(marks))
+        self._start_work(none, none, keep_gaps=True)
+        graph.connect(rank, Edge.FIXED, self._opening, boundaries[:1])
+        graph.connect(rank, Edge.FIXED, boundaries[:-1], boundaries[1:])
+        by_end = np.argsort(work.end, kind="stable")
+        done = np.searchsorted(work.end[by_end], marks[1:], side="right")
+        sources = np.r_[self._opening, self.ends[by_end]][done]
+        since = np.r_[self._opens, work.end[by_end]][done]
+        graph.connect(rank, Edge.GAP, sources, boundaries[1:], marks[1:] - since, since)
+        return boundaries
+
+    def _start_work(self, launched: Ints, submissions: Ints, keep_gaps: bool = False) -> None:
+        """Adds an edge for each thing that a piece of work needs before it can start."""
+        graph, rank, work = self._graph, self._rank, self._work
+        (after, previous), (during, beside) = stream_order(work)
+        # Work under way at the opening keeps its start: that is the device's backlog.
+        ready = np.minimum(work.start, self._opens)
+        graph.connect(rank, Edge.FIXED, self._opening, self.starts, ready - self._opens)
+        ready[launched] = work.submitted[launched]
+        ready[after] = np.maximum(ready[after], work.end[previous])
+        ready[during] = work.start[during]
+        lead = work.start[during] - work.start[beside]
+        graph.connect(rank, Edge.WORK, self.starts[beside], self.starts[during], lead, row=beside)
+        waiting, awaited = waits_between_streams(self._excerpt.trace, work, ready)
+        np.maximum.at(ready, waiting, work.end[awaited])
+        unprompted = np.flatnonzero((ready == self._opens) & (work.submitted == -NEVER))
+        needs = [
+            (launched, submissions, work.submitted[launched]),
+            (after, self.ends[previous], work.end[previous]),
+            (waiting, self.ends[awaited], work.end[awaited]),
+            (unprompted, self._opening, np.full(len(unprompted), self._opens)),
+        ]
+        longest = NEVER if keep_gaps else LONGEST_DISPATCH_NS
+        self.unexplained_ns = int(np.maximum(work.start - ready - longest, 0).sum())
+        for indices, sources, met in needs:
+            delay, decided = work.start[indices] - met, met >= ready[indices]
+            usual = 0 if keep_gaps or not decided.any() else int(np.median(delay[decided]))
+            latency = np.minimum(delay, np.where(decided, longest, min(usual, longest)))
+            kind = Edge.GAP if keep_gaps else Edge.FIXED
+            graph.connect(rank, kind, sources, self.starts[indices], latency, met)
+
+    def _catch_up(self, boundaries: Ints, marks: Ints, from_first: bool) -> None:
+        """A step begins once the device has finished all that was launched before it."""
+        work = self._work
+        next_mark = np.searchsorted(marks, work.issued, side="right")
+        next_mark = np.maximum(next_mark, 0 if from_first else 1)
+        counts = (work.call >= 0) | (work.issued == -NEVER) | (not from_first)
+        due = np.flatnonzero(counts & (next_mark < len(marks)))
+        self._graph.connect(self._rank, Edge.FIXED, self.ends[due], boundaries[next_mark[due]])
+        self._graph.connect(self._rank, Edge.FIXED, boundaries[:-1], boundaries[1:])

@@ -1,0 +1,103 @@
+"""The work that runs beside the host threads: a device's, or else the backend's collectives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from stepscope.analysis.collectives import collective_rows
+from stepscope.analysis.summary import Excerpt
+from stepscope.trace import vocabulary
+from stepscope.trace.columns import follow, ints, named
+from stepscope.trace.intervals import NEVER, Ints
+from stepscope.trace.links import blocking_calls, launch_times
+from stepscope.trace.schema import WORK_KIND
+
+
+@dataclass(frozen=True)
+class Work:
+    """Arrays with an entry a piece of work, in order of start."""
+
+    table: pl.DataFrame  # name and kind
+    row: Ints  # in the trace's `device`; with no device, in its `host`
+    stream: Ints
+    start: Ints
+    end: Ints
+    issued: Ints  # when its launch began; -NEVER for the backlog
+    call: Ints  # the launch's host row, or -1
+    thread: Ints
+    submitted: Ints  # when the host handed it over; -NEVER if not within the steps
+
+    @cached_property
+    def streams(self) -> dict[int, Ints]:
+        return {int(s): np.flatnonzero(self.stream == s) for s in np.unique(self.stream)}
+
+    def last(self, stream: int, issued_before: Ints, ended_by: Ints | int = NEVER) -> Ints:
+        """The stream's last work that was issued before, and had ended by, each pair of times."""
+        own = self.streams[stream]
+        issued = np.searchsorted(np.maximum.accumulate(self.issued[own]), issued_before)
+        ended = np.searchsorted(np.maximum.accumulate(self.end[own]), ended_by, side="right")
+        return follow(own, np.minimum(issued, ended) - 1)
+
+    def ends(self, indices: Ints) -> Ints:
+        return follow(self.end, indices, -NEVER)
+
+
+def device_work(excerpt: Excerpt, opens: int, closes: int, follows_host: bool) -> Work:
+    trace = excerpt.trace
+    host, device = trace.host, trace.device
+    starts, calls = ints(device, "start"), ints(device, "launch")
+    issued = launch_times(trace, "start", NEVER) if follows_host else starts.copy()
+    in_steps = (issued >= opens) & (issued < closes)
+    first_start = starts[in_steps].min(initial=NEVER)
+    issued = np.where(issued == NEVER, np.where(starts < first_start, -NEVER, starts), issued)
+    issued[issued < opens] = -NEVER
+    rows = np.flatnonzero((issued < closes) & (ints(device, "end") > opens))
+    launched = in_steps & (calls >= 0) & follows_host
+    submitted = np.where(launched, _submissions(excerpt), -NEVER)
+    columns = (ints(device, "stream"), starts, ints(device, "end"), issued, calls)
+    threads = follow(ints(host, "thread"), calls)
+    return Work(
+        device.select("name", "kind")[rows],
+        rows,
+        *(c[rows] for c in (*columns, threads, submitted)),
+    )
+
+
+def _submissions(excerpt: Excerpt) -> Ints:
+    """A launch hands its work over when it returns, or before if the work starts before that."""
+    trace = excerpt.trace
+    starts, calls = ints(trace.device, "start"), ints(trace.device, "launch")
+    begun, returned = launch_times(trace, "start", 0), launch_times(trace, "end", 0)
+    # A blocking copy that had to queue was handed over at once; the rest of its call is a wait.
+    previous_end = trace.device.select(pl.col("end").shift(1).over("stream"))
+    queued = follow(blocking_calls(trace).astype(np.int64), calls, 0).astype(bool)
+    queued &= (ints(previous_end, "end", -NEVER) > begun) & (starts < returned)
+    return np.where(queued, begun, np.clip(starts, begun, returned))
+
+
+def host_collectives(excerpt: Excerpt, opens: int, closes: int) -> Work:
+    """A collective is under way from the moment it is handed to a free worker thread."""
+    host, thread = excerpt.trace.host, excerpt.steps.thread or 0
+    rows = collective_rows(excerpt.trace)
+    rows = rows[np.argsort(ints(host, "start")[rows], kind="stable")]
+    starts, ends, workers = (ints(host, column)[rows] for column in ("start", "end", "thread"))
+    kept = (ends > opens) & (starts < closes) & (workers != thread)
+    rows, starts, ends, workers = rows[kept], starts[kept], ends[kept], workers[kept]
+    handing = named(host, vocabulary.BACKEND_CALL) & (ints(host, "thread") == thread)
+    handed = ints(host, "start")[handing & (ints(host, "start") >= opens)]
+    # Workers take calls in turn, so each has the latest call that its successor has not.
+    call = np.searchsorted(handed, starts, side="right") - 1
+    turn = np.arange(len(call))
+    call = np.minimum.accumulate((call - turn)[::-1])[::-1] + turn
+    issued = np.where(call >= 0, follow(handed, np.maximum(call, -1)), starts)
+    issued[issued < opens] = -NEVER
+    frame = pl.DataFrame({"end": ends, "worker": workers})
+    free = ints(frame.select(pl.col("end").shift(1).over("worker")), "end", -NEVER)
+    starts = np.where(issued > -NEVER, np.minimum(np.maximum(issued, free), starts), starts)
+    table = host.select("name", kind=pl.lit("communication", WORK_KIND))[rows]
+    none = np.full(len(rows), -1)
+    return Work(
+        table, rows, workers, starts, ends, issued, none, np.full(len(rows), thread), issued
+    )

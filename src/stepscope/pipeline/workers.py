@@ -1,0 +1,92 @@
+"""Where files are read: in this process, in local processes, or on the user's executor."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, as_completed
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stepscope.common.errors import StepscopeError, UsageError
+
+Result = TypeVar("Result")
+
+_WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
+_BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
+_WORTH_A_POOL_BYTES = 48 << 20
+_BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def worker_count(unpacked_sizes: Sequence[int], cores: int, budget_bytes: int) -> int:
+    """As many as there are cores, if the largest files fit in the budget together."""
+    if sum(size + _BYTES_LIKE_A_FILE for size in unpacked_sizes) < _WORTH_A_POOL_BYTES:
+        return 1
+    count = needed = 0
+    for size in sorted(unpacked_sizes, reverse=True)[:cores]:
+        needed += _WORKER_BYTES + int(size * _BYTES_A_BYTE)
+        count += needed <= budget_bytes
+    return max(count, 1)
+
+
+def memory_budget() -> int:
+    """Half of the machine's memory, or of the container's."""
+    limits = [8 << 30]
+    if hasattr(os, "sysconf"):
+        limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in map(Path, _CGROUP_LIMITS):
+        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits) // 2
+
+
+@contextmanager
+def local_pool(unpacked_sizes: Sequence[int]) -> Iterator[Executor | None]:
+    """None where this process is quicker alone."""
+    if len(unpacked_sizes) < 2:
+        yield None
+        return
+    # Unlike multiprocessing's, loky's workers neither fork Polars nor rerun the user's script.
+    import loky
+
+    cores = loky.cpu_count()
+    count = worker_count(unpacked_sizes, cores, memory_budget())
+    if count == 1:
+        yield None
+        return
+    threads = {"POLARS_MAX_THREADS": str(cores // count), "OPENBLAS_NUM_THREADS": "1"}
+    pool = loky.ProcessPoolExecutor(count, env=threads)
+    try:
+        yield pool
+    except BrokenExecutor:
+        raise StepscopeError("a process that read traces was killed, likely for memory") from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: install stepscope's `dask` extra") from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--scheduler {address}: no Dask scheduler there: {error}") from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def run_all(
+    executor: Executor,
+    function: Callable[..., Result],
+    calls: Sequence[tuple[Any, ...]],
+    on_done: Callable[[int], None] = lambda index: None,
+) -> list[Result]:
+    """The calls' results, in the calls' order."""
+    futures = {executor.submit(function, *call): index for index, call in enumerate(calls)}
+    for future in as_completed(futures):
+        future.result()
+        on_done(futures[future])
+    return [future.result() for future in futures]

@@ -1,0 +1,46 @@
+"""Tells a file's format by its content."""
+
+import re
+from pathlib import Path
+from types import ModuleType
+
+from stepscope.common.errors import ForeignFileError, InputError
+from stepscope.readers import kineto, meter_log, nsight, xplane
+from stepscope.readers.source import Source
+
+# Each has `recognises(path, head)` and `read(path, progress)`.
+TRACE_READERS: dict[str, ModuleType] = {"kineto": kineto, "nsight": nsight, "xplane": xplane}
+METER_LOG = "meter_log"
+
+_NAMED_AS_TRACE = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
+_OTHER_PACKINGS = {
+    b"PK\x03\x04": "a zip archive",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"\xfd7zXZ": "packed with xz",
+    b"BZh9": "packed with bzip2",
+    b"\x1f\x8b": "gzipped twice",
+}
+
+
+def detect(path: Path) -> str:
+    """METER_LOG or a key of TRACE_READERS."""
+    source = Source(path)
+    head = source.head()
+    if meter_log.recognises(head):
+        return METER_LOG
+    for name, reader in TRACE_READERS.items():
+        if reader.recognises(path, head):
+            return name
+    cause = "not a PyTorch trace, an XPlane, an Nsight report or a meter log"
+    if packing := next((v for magic, v in _OTHER_PACKINGS.items() if head.startswith(magic)), None):
+        cause = f"{packing}; if it holds a profile, unpack it first"
+    elif head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        cause = "UTF-16 text; if it is a trace, save it as UTF-8"
+    elif not head.strip():
+        cause = source.damage or "the file is empty"
+    elif head.lstrip()[:1] in b"[{":
+        raise ForeignFileError(f"{path}: {cause}")
+    # A file that is named as a trace is missed if it is skipped in silence.
+    raise (InputError if _NAMED_AS_TRACE.search(path.name) else ForeignFileError)(
+        f"{path}: {cause}"
+    )

@@ -1,0 +1,27 @@
+"""Output for programs: JSON and CSV."""
+
+import json
+from typing import Any
+
+import polars as pl
+
+from stepscope.common.text import printable
+from stepscope.trace.columns import rewrite
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def as_json(document: Any) -> str:
+    """ASCII only, so that no name can drive the terminal that it is printed on."""
+    return json.dumps(document, indent=2, allow_nan=False).replace("\x7f", "\\u007f")
+
+
+def as_csv(table: pl.DataFrame) -> str:
+    texts = [name for name, dtype in table.schema.items() if dtype == pl.String]
+    cells = (rewrite(table[name].cast(pl.Categorical), _inert).alias(name) for name in texts)
+    return table.with_columns(cells).write_csv()
+
+
+def _inert(cell: str) -> str:
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell

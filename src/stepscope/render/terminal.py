@@ -1,0 +1,166 @@
+"""The report on one screen, whatever the number of ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from stepscope.common.text import format_ranks, plural
+from stepscope.render.cells import amount, duration, one_line, percent, plain, warning_line
+from stepscope.render.parts import COLOURS
+
+_FINDINGS = 3
+_KERNELS = 4
+_WARNINGS = 3
+_FUNCTIONS = 2
+_BAR_CELLS = 36
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def report_view(report: dict[str, Any], top: pl.DataFrame | None) -> RenderableType:
+    """`top` is the kernels table, or the operators table where there is no device."""
+    sections = [
+        [plain(report["verdict"], "bold"), *headline(report)],
+        list(_breakdown(report)),
+        list(_findings(report)),
+        list(_top(top)),
+    ]
+    lines = [line for section in sections if section for line in (Text(), *section)]
+    return Group(*lines[1:])
+
+
+def print_warnings(console: Console, warnings: list[dict[str, Any]]) -> None:
+    """One line a kind, the gravest first."""
+    kinds: dict[str, list[dict[str, Any]]] = {}
+    for warning in warnings:
+        kinds.setdefault(warning["kind"], []).append(warning)
+    for first, *others in list(kinds.values())[:_WARNINGS]:
+        names = [warning_line({**other, "message": ""}).rstrip(": ") for other in others[:2]]
+        more = f" (and {len(others):,} more: {', '.join(names)}{', …' * (len(others) > 2)})"
+        line = warning_line(first) + (more if others else "")
+        console.print(Text("warning: ", "yellow") + plain(line), soft_wrap=True)
+    if rest := list(kinds)[_WARNINGS:]:
+        console.print(Text("warning: ", "yellow") + plain(f"also {', '.join(rest)}; see --json"))
+
+
+def headline(report: dict[str, Any]) -> Iterator[Text]:
+    times, ranks, meter = report["step_time_ms"], report["ranks"], report["meter"]
+    if times["count"] > 1:
+        spread = f"median {duration(times['median'])}, mean {duration(times['mean'])}"
+        spread += f", from {duration(times['min'])} to {duration(times['max'])}"
+        yield _labelled("Call time" if report["function"] else "Step time", spread)
+    devices = sorted({rank["device"] for rank in ranks if rank["device"]})
+    marker = next((rank["step_marker"] for rank in ranks if rank["step_marker"]), None)
+    rank_count = len(meter["ranks"]) if report["step_time_from"] == "meter" else len(ranks)
+    scope = [plural(rank_count, "rank"), " and ".join(devices[:2])]
+    if report["step_time_from"] == "meter":
+        scope.append(f"{plural(times['count'], 'metered step')}{' in all' * (rank_count > 1)}")
+    elif marker:
+        steps = plural(times["count"], "call" if report["function"] else "step")
+        scope.append(f"{steps}{' in all' * (rank_count > 1)} by {marker}")
+    yield _labelled("Measured", ", ".join(filter(None, scope)))
+    if rates := _rates(meter):
+        yield _labelled("Throughput", rates)
+    if usage := _usage(report):
+        yield _labelled("FLOPs", usage)
+    others = [f for f in report["functions"] if f["name"] != report["function"]]
+    for function in others[:_FUNCTIONS]:
+        calls = function["step_time_ms"]
+        text = f"median {duration(calls['median'])} over {plural(calls['count'], 'call')}"
+        yield _labelled("Function", f"{function['name']}: {text}")
+
+
+def _labelled(label: str, text: str) -> Text:
+    return Text.assemble((f"{label:<11}", "dim"), plain(text), no_wrap=True, overflow="ellipsis")
+
+
+def _rates(meter: dict[str, Any] | None) -> str:
+    if not meter:
+        return ""
+    rates = [(unit, meter.get(f"{unit}_per_s")) for unit in ("tokens", "samples")]
+    parts = [f"{rate:,.{0 if rate >= 100 else 2}f} {unit}/s" for unit, rate in rates if rate]
+    if peak := meter.get("peak_memory_bytes"):
+        parts.append(f"peak memory {amount(peak, 'B')}")
+    return ", ".join(parts)
+
+
+def _usage(report: dict[str, Any]) -> str:
+    parts = [f"{key.upper()} {percent(report[key])}" for key in ("mfu", "hfu") if report[key]]
+    if parts and (peak := report["peak"]):
+        origin = ", ".join(filter(None, [peak["dtype"], f"from {peak['source']}"]))
+        return f"{', '.join(parts)} of {amount(peak['flops'], 'FLOP/s')} ({origin})"
+    if rate := (report["meter"] or {}).get("model_flops_per_s"):
+        return f"{amount(rate, 'FLOP/s')} a rank; no known peak, so no MFU"
+    return ""
+
+
+def bar(share: float, part: str) -> Text:
+    full, rest = divmod(round(share * _BAR_CELLS * 8), 8)
+    return Text(("█" * full + _EIGHTHS[rest]).rstrip(), COLOURS.get(part, COLOURS["other"]))
+
+
+def _breakdown(report: dict[str, Any]) -> Iterator[RenderableType]:
+    parts = {part: ms for part, ms in report["breakdown_ms"].items() if ms}
+    if not parts:
+        return
+    total = sum(parts.values())
+    if report["step_time_from"] == "meter":
+        yield one_line(f"The profiled steps (mean {duration(total)})", "bold")
+    grid = Table.grid(padding=(0, 2))
+    for justify in ("left", "right", "right", "left"):
+        grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+    for part, ms in parts.items():
+        grid.add_row(part, duration(ms), percent(ms / total), bar(ms / total, part))
+    yield grid
+
+
+def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
+    findings = report["findings"]
+    for number, finding in enumerate(findings[:_FINDINGS], 1):
+        title = finding["kind"].replace("_", " ")
+        if finding["saving_ms"]:
+            how = "by replay" if finding["saving_from"] == "replay" else "estimated"
+            title += f": saves {duration(finding['saving_ms'])} a step ({how})"
+        if len(report["ranks"]) > 1 and 0 < len(finding["ranks"]) < len(report["ranks"]):
+            title += f", rank {format_ranks(finding['ranks'])}"
+        yield one_line(f"{number}. {title}", "bold")
+        grid = Table.grid(padding=(0, 0, 0, 3), pad_edge=True)
+        grid.add_column(overflow="fold")
+        if number == 1:  # the others get less room, so that all fits one screen
+            grid.add_row(plain(finding["message"]))
+        grid.add_row(_Clipped(plain(finding["evidence"], "dim"), 2 if number == 1 else 1))
+        grid.add_row(_Clipped(plain(f"Fix: {finding['fix']}"), 2))
+        yield grid
+    if rest := findings[_FINDINGS:]:
+        kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in rest))
+        yield one_line(f"{len(rest)} more with --json or --html: {kinds}", "dim")
+
+
+class _Clipped:
+    """Text that wraps to at most a number of lines."""
+
+    def __init__(self, text: Text, most: int) -> None:
+        self._text, self._most = text, most
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[Text]:
+        lines = self._text.wrap(console, options.max_width)
+        if len(lines) > self._most:
+            last = lines[self._most - 1]
+            last.rstrip()
+            last.truncate(options.max_width - 2)
+            last.append(" …")
+        yield from lines[: self._most]
+
+
+def _top(table: pl.DataFrame | None) -> Iterator[RenderableType]:
+    if table is None or table.is_empty():
+        return
+    are_kernels = "short_name" in table.columns
+    name, time = ("short_name", "total_ms") if are_kernels else ("name", "self_ms")
+    yield Text("Top kernels" if are_kernels else "Top operators, by self time", "bold")
+    for row in table.head(_KERNELS).iter_rows(named=True):
+        figures = f"{percent(row['share']):>6} {duration(row[time]):>9} {row['count']:>7,}×"
+        yield one_line(f"{figures}  {row[name]}")
