@@ -80,20 +80,34 @@ class AutoMeter:
         if not self._recorder and not evaluates:
             self._start(step_0_is_whole=True)
         recorder = self._recorder
-        if recorder:
-            self._set_evaluating(recorder, evaluates)
-        if not recorder or evaluates:
-            self._evaluated = source
+        if not recorder:
             yield False
             return
-        self._sources[id(source)] = source
+        self._set_evaluating(recorder, evaluates)
+        if evaluates:
+            self._evaluated = source
+        else:
+            self._sources[id(source)] = source
+        with self._wait(recorder):
+            yield not evaluates
+
+    @contextmanager
+    def _wait(self, recorder: "Recorder") -> Iterator[None]:
+        from stepscope.live import torch_private
+
+        # A dataset's matmuls are not the model's, and forked workers would keep the observer.
+        observer = recorder._observer
+        if observer:
+            torch_private.remove_mode(observer)
         self._waiting = True
-        recorder.begin_wait()
+        recorder.begin_wait()  # which a pause ignores
         try:
-            yield True
+            yield
         finally:
-            self._waiting = False
             recorder.end_wait()
+            self._waiting = False
+            if observer:
+                torch_private.insert_mode(observer)
 
     def add(self, batch: object) -> None:
         if self._recorder:

@@ -25,8 +25,7 @@ def find_member() -> Member:
     by_srun = "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env
     restarts = sum(int(env.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
     if not by_torchrun and not by_srun:
-        job = f"slurm-{env['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in env else None
-        job = job or time.strftime("%Y%m%d-%H%M%S")
+        job = _slurm_job() if "SLURM_JOB_ID" in env else time.strftime("%Y%m%d-%H%M%S")
         return Member(index=0, count=1, job=job, token=uuid.uuid4().hex, restarts=restarts)
 
     facts = [str(restarts)]
@@ -41,11 +40,16 @@ def find_member() -> Member:
     return Member(
         index=int(env[index]),
         count=int(env[count]),
-        job=f"slurm-{env['SLURM_JOB_ID']}" if by_srun else f"torchrun-{token[:8]}",
+        job=_slurm_job() if by_srun else f"torchrun-{token[:8]}",
         token=token,
         restarts=restarts,
         under_torchrun=by_torchrun,
     )
+
+
+def _slurm_job() -> str:
+    step = os.environ.get("SLURM_STEP_ID", "0")
+    return f"slurm-{os.environ['SLURM_JOB_ID']}" + (f"-step{step}" if step != "0" else "")
 
 
 def _torchrun_facts() -> list[str]:

@@ -29,7 +29,10 @@ def run_job(job: Job) -> int:
         nsight_export.make_recordings_folder(folder)
     if member.index == 0:
         manifest.write(folder, job, member)
-        say(f"writing to {folder}")
+        last = f"; the last of {member.count} processes to end reports"
+        say(f"writing to {folder}{last if member.count > 1 and job.report else ''}")
+    if member.count > 1:  # when one member fails, torchrun and srun end the one that reports
+        signal.signal(signal.SIGTERM, lambda *_: None)
     status = _execute(job, command, folder, member)
     if folders.leave(folder, member):
         unfinished.mend_traces(folder)

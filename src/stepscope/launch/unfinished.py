@@ -43,7 +43,7 @@ def _relabel_torch(trace: Path, name: str) -> None:
 
     old, new = json.dumps(name).encode(), json.dumps(_LABEL).encode()
     partial = trace.with_name(f".{trace.name}.partial")
-    with igzip.open(trace, "rb") as source, igzip.open(partial, "wb") as target:
+    with igzip.open(trace, "rb") as source, igzip.open(partial, "wb") as target:  # type: ignore[no-untyped-call]
         while piece := source.read(1 << 22) + source.readline():
             target.write(piece.replace(old, new))
     partial.replace(trace)

@@ -56,10 +56,11 @@ def build_model(options: Options, device: torch.device) -> Llama:
     with torch.device("meta"):
         model = Llama(SIZES[options.size])
     for number, block in enumerate(model.layers):
-        if options.activation_checkpointing:
-            block = model.layers[number] = checkpoint_wrapper(block)
         if options.compile:
             block.compile(fullgraph=True)
+        # Outside the compiled graph, the meter can tell recomputation from the model's own FLOPs.
+        if options.activation_checkpointing:
+            block = model.layers[number] = checkpoint_wrapper(block, preserve_rng_state=False)
         fully_shard(block, mesh=mesh, mp_policy=precision)
     fully_shard(model, mesh=mesh, mp_policy=precision)
     model.to_empty(device=device)
