@@ -66,15 +66,17 @@ class Labels:
 class Attribution:
     host: Labels
     device: Labels
-    is_region: Mask  # the host rows that are a region's own range or frame
-    is_node: Mask  # the host rows that stand for a whole backward node
+    is_anchor: Mask  # the host rows that are a region's own range or frame, or a backward node
+    is_call: Mask  # those in which the program itself entered a region
 
 
 def attribute(trace: Trace, steps: Steps | None = None) -> Attribution:
     """Labels the rows of a linked trace. `steps` tells which ranges are step markers."""
     events = _HostEvents(trace.host, steps or find_steps(trace))
     host = events.labels()
-    return Attribution(host, _device_labels(trace, host), events.is_region, events.is_node)
+    is_call = events.is_region & ~events.is_live & (host.phase != RECOMPUTE)
+    is_anchor = events.is_region | events.is_node
+    return Attribution(host, _device_labels(trace, host), is_anchor, is_call)
 
 
 class _HostEvents:
@@ -84,6 +86,7 @@ class _HostEvents:
         self.is_range = of_kind(host, "range")
         self.is_region = self.is_range & ~named(host, _NO_REGION) & ~self._step_markers()
         self.is_region |= of_kind(host, "python") & named(host, _MODULE_FRAME)
+        self.is_library = named(host, _LIBRARY_RANGE)
         self.is_wrapper = named(host, vocabulary.BACKWARD_NODE)
         self.is_backward = self.is_wrapper | host["backward"].fill_null(False).to_numpy()
         wrapped = np.append(self.is_wrapper, False)[self.parents]
@@ -98,13 +101,14 @@ class _HostEvents:
 
     def labels(self) -> Labels:
         outer = self.is_region & ~self.in_backward
-        self._number_forward(np.flatnonzero(outer))
+        open_ranges = self._open_on_training_thread(outer)
+        self._number_forward(np.flatnonzero(outer), open_ranges)
         self.tree.end_forward()
         self._number_backward(np.flatnonzero((self.is_region | self.is_node) & self.in_backward))
         region = follow(self.numbers, self.anchor)
         phase = np.where(self.in_backward, BACKWARD, FORWARD)
         reopened = self.is_region & self.in_backward & ~self.is_live
-        reopened &= (self.numbers < self.tree.forward_count) & ~named(self.host, _LIBRARY_RANGE)
+        reopened &= (self.numbers < self.tree.forward_count) & ~self.is_library
         if self.is_node.any():
             self._mark_recompute(reopened, region, phase)
         else:  # only the names of ranges tell
@@ -112,7 +116,7 @@ class _HostEvents:
             phase[np.append(reopened, False)[innermost(self.parents, reopened | self.is_live)]] = (
                 RECOMPUTE
             )
-        during = follow(self.numbers, self._open_on_training_thread(outer))
+        during = follow(self.numbers, open_ranges)
         return Labels(self.tree, np.where(region >= 0, region, during), during, phase)
 
     def _step_markers(self) -> Mask:
@@ -139,11 +143,14 @@ class _HostEvents:
 
         return per_name(self.host["name"].gather(rows), index, np.int64), list(indices)
 
-    def _number_forward(self, rows: Ints) -> None:
+    def _number_forward(self, rows: Ints, open_ranges: Ints) -> None:
         """Numbers these regions, a level of nesting at a time."""
         codes, names = self._names(rows)
         above = follow(self.anchor, self.parents[rows])
         above[self.in_backward[above]] = -1
+        # A library's range on another thread is part of what the training thread is doing.
+        adopted = (above < 0) & self.is_library[rows] & (open_ranges[rows] != rows)
+        above[adopted] = open_ranges[rows[adopted]]
         while len(rows):
             ready = (above < 0) | (self.numbers[above] >= 0)
             parents = np.where(above < 0, -1, self.numbers[above])[ready]
@@ -219,7 +226,7 @@ class _HostEvents:
         """For each row of any thread, the innermost of these ranges on the training thread."""
         found = innermost(self.parents, outer)
         threads = ints(self.host, "thread")
-        users = np.flatnonzero(outer & ~named(self.host, _LIBRARY_RANGE))
+        users = np.flatnonzero(outer & ~self.is_library)
         if not len(users):
             return found
         thread = self.steps.thread
