@@ -45,8 +45,9 @@ def open_export(path: Path) -> Iterator[Export]:
             if _is_cut(head, file):
                 raise InputError(f"{path}: is cut short; {_AGAIN}")
             yield export
-        except sqlite3.DatabaseError as error:
-            cause = "is cut short" if _is_cut(head, file) else f"is damaged ({error})"
+        # SQLite's message may quote damaged bytes, which Python then fails to decode.
+        except (sqlite3.DatabaseError, UnicodeDecodeError):
+            cause = "is cut short" if _is_cut(head, file) else "is damaged"
             is_ours = is_report or any(table.encode() in head for table in _OWN_TABLES)
             kind = InputError if is_ours or ".sqlite" in path.suffixes else ForeignFileError
             raise kind(f"{path}: {cause}; {_AGAIN}") from None

@@ -16,7 +16,7 @@ _OPERATOR_STATS: Stats = {
     "bytes_accessed": pl.Int64,
 }
 _DETAILS = ["memcpy_details", "memset_details"]
-_SCOPES = ["scope", "tf_op", "level 0", "hlo_op"]  # where a kernel's origin may be, best first
+_SCOPES = ["scope", "tf_op", "level 0", "hlo_module"]  # a kernel's origin, best first
 _STREAM = re.compile(r"Stream #\d+")
 
 
@@ -98,7 +98,9 @@ def _describe(operators: pl.DataFrame) -> pl.DataFrame:
 def read_kernels(plane: Plane) -> pl.DataFrame:
     """A GPU's streams. Its other lines are derived from them."""
     streams = [line for line in plane.lines if _STREAM.match(decode(line.name))]
-    wanted: Stats = {"correlation_id": pl.Int64} | dict.fromkeys(_DETAILS + _SCOPES, pl.Categorical)
+    wanted: Stats = {"correlation_id": pl.Int64} | dict.fromkeys(
+        [*_DETAILS, *_SCOPES, "hlo_op"], pl.Categorical
+    )
     events = plane.events(streams, wanted)
     key = ["name", *_DETAILS, "hlo_op"]
     events = events.join(_describe_kernels(events.select(key).unique()), on=key, nulls_equal=True)

@@ -32,7 +32,7 @@ _RUNTIME_NAME = (
     r"::|^(?:Pjit|PjRt|PJRT_|Tfrt|Xla|Executor|Eager|TFE_|ParseArguments|Handle input|Wait for "
     r"|Allocate[A-Z]|MapDmaBuffer|DoEnqueue|Enqueue[A-Z]|FunctionRun|DevicePut|shard_arg"
     r"|ReadSyncFlag|(?:Acquire|Release) semaphore|RecordUsage|cpp_pjit|\w*Sync\w*Tensors"
-    r"|TensorCollectionBarrier|ExtractIR|RunPostOrder|SetTensorData)"
+    r"|TensorCollectionBarrier|ExtractIR|RunPostOrder|SetTensorData|CompleteCallbacks)"
 )
 _MOST_HANDOVERS = 8
 _THREAD_POOL = 15  # the type of the links that every task of a thread pool leaves
