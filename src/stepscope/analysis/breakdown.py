@@ -97,14 +97,16 @@ def collective_waits(trace: Trace, steps: Steps) -> tuple[Ints, Ints, Ints]:
     begins, resumes = ticks[:-1][quiet], ticks[1:][quiet]
     if not len(collectives) or not len(begins):
         return np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64)
-    # The woken thread may run before the worker has stamped the collective's end.
     collectives = collectives[np.argsort(ends[collectives], kind="stable")]
-    latest = np.searchsorted(ends[collectives], resumes + (resumes - begins) // 4, side="right") - 1
-    rows = collectives[latest]
+    position = np.searchsorted(ends[collectives], resumes, side="right")
+    before, after = follow(collectives, position - 1), np.append(collectives, -1)[position]
+    early, late = resumes - follow(ends, before, -NEVER), follow(ends, after, NEVER) - resumes
+    # The woken thread may run before the worker has stamped the collective's end.
+    stamped_late = (late < early) & (late <= (resumes - np.maximum(begins, starts[after])) // 4)
+    rows = np.where(stamped_late, after, before)
     until = np.minimum(ends[rows], resumes)
-    waited = until - np.maximum(begins, starts[rows])
-    woke_soon = resumes - until <= np.maximum(_WAKE_UP_NS, waited)
-    found = (latest >= 0) & (waited > 0) & woke_soon
+    woke_soon = resumes - until <= np.maximum(_WAKE_UP_NS, until - begins)
+    found = (rows >= 0) & (until > begins) & woke_soon
     return begins[found], until[found], rows[found]
 
 

@@ -1,48 +1,48 @@
 """The documents of `steps --json` and `report --json`. Their keys are public."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
-from stepscope.analysis import lateness
-from stepscope.analysis.breakdown import PARTS
-from stepscope.analysis.findings.finding import Finding, largest_first
-from stepscope.analysis.findings.lost_time import find_lost_time
-from stepscope.analysis.findings.stragglers import find_stragglers
-from stepscope.analysis.findings.uneven import find_uneven_steps
+from stepscope.analysis import meter
+from stepscope.analysis.findings.choosing import HEAVY_OVERHEAD, all_findings
 from stepscope.analysis.job import Job
-from stepscope.analysis.ranks import Rank, stack
+from stepscope.analysis.rank_entries import function_entry, metered_entry, traced_entry
 from stepscope.analysis.replay.engine import Replay
-from stepscope.analysis.replay.predictions import accuracy, with_replayed_savings
-from stepscope.analysis.statistics import is_uneven, mean_breakdown, time_statistics, to_ms
+from stepscope.analysis.replay.predictions import accuracy
+from stepscope.analysis.statistics import is_uneven, mean_breakdown, time_statistics
 from stepscope.analysis.utilisation import FlopOptions, utilisation
 from stepscope.analysis.verdict import verdict
 from stepscope.common.errors import Notice
-from stepscope.common.text import format_ms
-from stepscope.readers.meter_log import MeterLog
+from stepscope.common.text import format_ms, format_ranks
+from stepscope.trace.meter_schema import MeterLog
 
 FORMAT_VERSION = 1
-_TOTALS = ("busy", "compute", "communication", "exposed_communication")
+_LISTED_METER_STEPS = 100_000  # over all ranks
+_NOTABLE_OFFSET_NS = 1_000_000
 # These change what the numbers mean, so they come first where there is room for only a few.
 _GRAVEST = ("unreadable", "truncated", "device_events_lost", "rank_conflict", "several_runs")
 
 
 def steps_document(job: Job, logs: list[MeterLog], options: FlopOptions) -> dict[str, Any]:
-    return _document(job, logs, options, with_breakdowns=False)
+    document = _timing(_training(job, logs), logs, options)
+    for entry in (*document["ranks"], *document["functions"]):
+        del entry["breakdown_ms"]
+        for step in entry.get("steps", ()):
+            del step["breakdown_ms"]
+    return document
 
 
 def full_document(
     job: Job, logs: list[MeterLog], options: FlopOptions, replay: Replay | None
 ) -> dict[str, Any]:
-    document = _document(job, logs, options, with_breakdowns=True)
-    findings = [*find_stragglers(lateness.of_traces(job)), *find_lost_time(job)]
-    if replay:
-        findings = with_replayed_savings(findings, job, replay)
-    findings += find_uneven_steps(job.steps)
+    job = _training(job, logs)
+    document = _timing(job, logs, options)
+    findings = all_findings(job, logs, replay, document["profiler_overhead"])
     document |= {
         "breakdown_ms": mean_breakdown(job.steps),
-        "replay": accuracy(job, replay) if replay else None,
-        "findings": [asdict(finding) for finding in largest_first(findings)],
+        "replay": accuracy(job, replay) if replay and job.ranks else None,
+        "findings": [asdict(finding) for finding in findings],
     }
     return {"format_version": FORMAT_VERSION, "verdict": verdict(document), **document}
 
@@ -52,64 +52,60 @@ def warning_list(notices: Iterable[Notice]) -> list[dict[str, Any]]:
     return [asdict(notice) for notice in ordered]
 
 
-def _document(
-    job: Job, logs: list[MeterLog], options: FlopOptions, with_breakdowns: bool
-) -> dict[str, Any]:
-    times = time_statistics(job.steps["time"])
-    devices = {rank.identity.device for rank in job.timed_ranks}
-    usage, notices = utilisation(
-        job, times["mean"], options, devices.pop() if len(devices) == 1 else None
-    )
-    if is_uneven(times):
-        message = f"steps are uneven: median {format_ms(times['median'])}, mean {format_ms(times['mean'])}"
-        notices.append(Notice("uneven_steps", None, 1, message))
-    offsets = job.matching.offsets if with_breakdowns else {}
+def _training(job: Job, logs: list[MeterLog]) -> Job:
+    """Beside metered training steps, a profiled function appears under `functions` only."""
+    return replace(job, ranks=[]) if logs and job.function else job
+
+
+def _timing(job: Job, logs: list[MeterLog], options: FlopOptions) -> dict[str, Any]:
+    metered, traced = meter.summarise(logs), time_statistics(job.steps["time"])
+    times, origin = traced, "trace" if any(rank.marker for rank in job.ranks) else "capture"
+    overhead = None
+    if metered and (metered["step_time_ms"]["count"] or not job.ranks):
+        if origin == "trace" and traced["mean"] and metered["step_time_ms"]["mean"]:
+            overhead = traced["mean"] / metered["step_time_ms"]["mean"] - 1
+        times, origin = metered["step_time_ms"], "meter"
+    usage, notices = utilisation(job, metered, times["mean"], options)
+    offsets = job.matching.offsets
+    ranks = [traced_entry(rank, offsets.get(rank.number)) for rank in job.ranks]
+    if not ranks and logs:
+        most = max(_LISTED_METER_STEPS // len(logs), 1)
+        ranks = [metered_entry(log, most) for log in logs]
+        if unlisted := sum(max(len(log.steps) - most, 0) for log in logs):
+            message = f"`steps` lists each rank's last {most:,}; the statistics cover all"
+            notices.append(Notice("steps_not_listed", None, unlisted, message))
     return {
         "format_version": FORMAT_VERSION,
         "step_time_ms": times,
-        "step_time_from": "trace" if any(rank.marker for rank in job.ranks) else "capture",
+        "step_time_from": origin,
         **usage,
-        "profiler_overhead": None,
-        "meter": None,
-        "function": job.ranks[0].captures[0].function if job.ranks else None,
-        "ranks": [_rank(rank, with_breakdowns, offsets) for rank in job.ranks],
-        "functions": [_function(*item, with_breakdowns) for item in job.functions.items()],
-        "warnings": warning_list([*job.notices, *notices]),
+        "profiler_overhead": overhead,
+        "meter": metered,
+        "function": job.function,
+        "ranks": ranks,
+        "functions": [function_entry(*item) for item in job.functions.items()],
+        "warnings": warning_list([*_caveats(times, overhead, offsets), *notices, *job.notices]),
     }
 
 
-def _function(name: str, ranks: Sequence[Rank], with_breakdowns: bool) -> dict[str, Any]:
-    calls = stack(rank.counted for rank in ranks)
-    return {
-        "name": name,
-        "ranks": [rank.number for rank in ranks],
-        "step_time_ms": time_statistics(calls["time"]),
-        **({"breakdown_ms": mean_breakdown(calls)} if with_breakdowns else {}),
-    }
-
-
-def _rank(rank: Rank, with_breakdowns: bool, offsets: dict[int, int]) -> dict[str, Any]:
-    totals = [capture.totals for capture in rank.captures if capture.totals]
-    steps = []
-    for row in rank.steps.select("step", "time", "excluded", *PARTS).iter_rows(named=True):
-        step = {"step": row["step"], "time_ms": row["time"] / 1e6, "excluded": row["excluded"]}
-        if with_breakdowns:
-            step["breakdown_ms"] = {part: to_ms(row[part]) for part in PARTS}
-        steps.append(step)
-    diagnosis = {
-        "breakdown_ms": mean_breakdown(rank.counted),
-        "clock_offset_ms": to_ms(offsets.get(rank.number)),
-    }
-    return {
-        "rank": rank.number,
-        "source": rank.identity.source,
-        "sources": list(dict.fromkeys(capture.identity.source for capture in rank.captures)),
-        "host": rank.identity.host_name,
-        "device": rank.identity.device,
-        "step_marker": rank.marker,
-        "device_events": sum(capture.device_events for capture in rank.captures),
-        "totals_ms": {k: sum(t[k] for t in totals) / 1e6 if totals else None for k in _TOTALS},
-        "step_time_ms": time_statistics(rank.counted["time"]),
-        **(diagnosis if with_breakdowns else {}),
-        "steps": steps,
-    }
+def _caveats(
+    times: dict[str, Any], overhead: float | None, offsets: dict[int, int]
+) -> list[Notice]:
+    notices = []
+    if is_uneven(times):
+        median, mean = format_ms(times["median"]), format_ms(times["mean"])
+        message = f"steps are uneven: their median is {median} and their mean {mean}"
+        notices.append(Notice("uneven_steps", None, 1, message))
+    if overhead is not None and overhead > HEAVY_OVERHEAD:
+        message = (
+            f"profiled steps were {overhead:.0%} slower than the others, so the breakdown "
+            "overstates the host; host findings are discounted"
+        )
+        notices.append(Notice("profiler_overhead", None, 1, message))
+    if moved := {rank: abs(ns) for rank, ns in offsets.items() if abs(ns) >= _NOTABLE_OFFSET_NS}:
+        message = (
+            f"moved the clock of rank {format_ranks(list(moved))} by up to "
+            f"{format_ms(max(moved.values()) / 1e6)} to line up the collectives"
+        )
+        notices.append(Notice("clocks_aligned", None, len(moved), message))
+    return notices

@@ -36,12 +36,28 @@ class Job:
         return match({r.number: stack(c.collectives for c in r.captures) for r in self.ranks})
 
     @property
+    def function(self) -> str | None:
+        """The profiled function whose calls the steps are, if they are not training steps."""
+        return self.ranks[0].captures[0].function if self.ranks else None
+
+    @property
+    def per_step(self) -> str:
+        """The words that follow an amount which is a mean over the steps."""
+        if self.function:
+            return "a call"
+        return "a step" if any(rank.marker for rank in self.ranks) else "in all"
+
+    @property
     def has_device(self) -> bool:
         return any(c.device_events for rank in self.ranks for c in rank.captures)
 
     def table_parts(self, name: str) -> pl.DataFrame:
+        """Every capture's part of a table; `timed` marks those whose steps count overall."""
+        timed = {id(capture) for rank in self.timed_ranks for capture in rank.timed}
         return stack(
-            capture.tables[name].with_columns(rank=rank.number, capture=index)
+            capture.tables[name].with_columns(
+                rank=rank.number, capture=index, timed=id(capture) in timed
+            )
             for rank in self.ranks
             for index, capture in enumerate(rank.captures)
         )

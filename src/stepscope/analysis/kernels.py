@@ -3,13 +3,14 @@
 import polars as pl
 
 from stepscope.analysis.steps import Steps
-from stepscope.trace.schema import Trace
+from stepscope.trace.columns import in_categories
+from stepscope.trace.schema import TRANSFERS, Trace
 from stepscope.trace.vocabulary import short_name
 
 
 def of_capture(trace: Trace, steps: Steps) -> pl.DataFrame:
     # Memory transfers are no kernels, and nsys lists them apart too. XLA's copies are operators.
-    work = trace.device.filter(~pl.col("category").is_in(["memcpy", "memset"]).fill_null(False))
+    work = trace.device.filter(~in_categories(trace.device, *TRANSFERS))
     duration = pl.col("end") - pl.col("start")
     return work.group_by("name", "kind").agg(
         count=pl.len().cast(pl.Int64), ns=duration.sum(), longest=duration.max()

@@ -3,8 +3,11 @@
 import polars as pl
 
 from stepscope.analysis.job import Job
+from stepscope.analysis.meter import timed_steps
+from stepscope.trace.meter_schema import MeterLog
 
 CAUSES = ("input", "compute", "gc", "host")
+_METERED_ROWS = 2_000_000  # over all ranks; the latest steps are taken
 
 
 def of_traces(job: Job) -> pl.DataFrame:
@@ -25,4 +28,37 @@ def of_traces(job: Job) -> pl.DataFrame:
     steps = steps.group_by("rank", "step").agg(pl.col("time", *CAUSES).mean(), repeats=pl.len())
     return steps.join(late, on=["rank", "step"], how="left").with_columns(
         late=pl.col("late").fill_null(0) / pl.col("repeats"), host=pl.col("host") - pl.col("gc")
+    )
+
+
+def metered_steps(logs: list[MeterLog]) -> pl.DataFrame:
+    """The logs' timed steps: rank, attempt, step, and time, input, gc and cpu in ns."""
+    times = {name: f"{name}_ns" for name in ("time", "input", "gc")}
+    return pl.concat(
+        timed_steps(log)
+        .tail(_METERED_ROWS // len(logs))
+        .select(
+            "attempt",
+            "step",
+            rank=pl.lit(log.rank, pl.Int64),
+            # A thread that waits for a GPU spins, so there its CPU time says nothing.
+            cpu=pl.col("cpu_ns") if log.device is None else pl.lit(None, pl.Int64),
+            **times,
+        )
+        for log in logs
+    )
+
+
+def of_meter(steps: pl.DataFrame) -> pl.DataFrame:
+    """The frame of `of_traces`, from `metered_steps`. No wait is seen, only who took longer."""
+    steps = steps.with_columns(step=pl.struct("attempt", "step").rank("dense"))
+    steps = steps.filter(pl.len().over("step") == pl.col("rank").n_unique())
+    own = pl.col("input", "gc", "cpu").fill_null(0)
+    steps = steps.with_columns(own - own.quantile(0.5, "lower").over("step"))
+    # Loading and collecting may be CPU time too, which must not count twice.
+    measured = pl.col("input") + pl.col("gc")
+    return steps.with_columns(
+        late=pl.max_horizontal(measured, "cpu").clip(0),
+        compute=(pl.col("cpu") - measured.clip(0)).clip(0),
+        host=0,
     )

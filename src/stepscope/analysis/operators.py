@@ -7,18 +7,23 @@ from stepscope.analysis.steps import Steps
 from stepscope.trace.columns import follow, ints, of_kind
 from stepscope.trace.links import launching_operators
 from stepscope.trace.nesting import innermost, own_share, sum_into, with_descendants
-from stepscope.trace.schema import Trace
+from stepscope.trace.schema import RUNTIME_WORK, Trace
 
 NO_OPERATOR = "(no operator)"
 _AMOUNTS = ("count", "total", "own", "device", "own_device")
 _XLA_LABELS = ("category", "framework_name")
 _XLA_AMOUNTS = ("flops", "bytes")
+_IS_XLA = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
 
 
 def of_capture(trace: Trace, steps: Steps) -> pl.DataFrame:
-    launchers = launching_operators(trace)
-    parts = [_host_operators(trace), _device_operators(trace.device.filter(launchers < 0))]
-    return pl.concat(parts, how="diagonal").with_columns(has_device=len(trace.device) > 0)
+    hosted, work = _host_operators(trace), trace.device
+    if work.select(_IS_XLA.any()).item():  # then the host's events are the runtime's internals
+        hosted = hosted.clear()
+    else:
+        work = work.filter(launching_operators(trace) < 0)
+    rows = pl.concat([hosted, _device_operators(work)], how="diagonal")
+    return rows.with_columns(has_device=len(trace.device) > 0)
 
 
 def combine(parts: pl.DataFrame, by_shape: bool = False) -> pl.DataFrame:
@@ -72,14 +77,11 @@ def _host_operators(trace: Trace) -> pl.DataFrame:
 
 def _device_operators(work: pl.DataFrame) -> pl.DataFrame:
     """Work that no host operator launched: XLA's operators, and the rest in one row."""
-    is_xla = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(
-        ["kernel", "memcpy", "memset", "graph"]
-    )
     duration = (pl.col("end") - pl.col("start")).sum()
     return (
         work.with_columns(
-            pl.when(is_xla).then(pl.col(*_XLA_LABELS, *_XLA_AMOUNTS)),
-            name=pl.when(is_xla).then("name").otherwise(pl.lit(NO_OPERATOR, pl.Categorical)),
+            pl.when(_IS_XLA).then(pl.col(*_XLA_LABELS, *_XLA_AMOUNTS)),
+            name=pl.when(_IS_XLA).then("name").otherwise(pl.lit(NO_OPERATOR, pl.Categorical)),
         )
         .group_by("name", *_XLA_LABELS)
         .agg(

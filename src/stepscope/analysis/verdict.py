@@ -5,6 +5,12 @@ from typing import Any
 from stepscope.common.text import format_ms, format_ranks
 
 _UNEXPLAINED_SHARE = 0.10
+_STRAGGLING = {
+    "input": "slow input",
+    "compute": "slower compute",
+    "gc": "garbage collection",
+    "host": "extra host work",
+}
 _PROBLEMS = {
     "input": "waiting for input",
     "host": "the host's own work",
@@ -33,6 +39,8 @@ def verdict(report: dict[str, Any]) -> str:
         )
         if first["details"].get("pattern") == "moving":
             problem = "ranks that take turns to be late"
+        elif first["kind"] == "straggler" and (cause := first["details"]["cause"]):
+            problem = f"rank {first['ranks'][0]}'s {_STRAGGLING[cause]}, which the others wait for"
         return f"{opening}; first fix {problem}, worth about {format_ms(first['saving_ms'])}."
     parts = report["breakdown_ms"]
     if parts["compute"] is None or not (total := sum(parts.values())):
@@ -41,7 +49,5 @@ def verdict(report: dict[str, Any]) -> str:
         return f"{opening}; the trace cannot tell where that goes."
     compute, other = parts["compute"] / total, parts["other"] / total
     if other > _UNEXPLAINED_SHARE:
-        return (
-            f"{opening} and is {compute:.0%} compute; the trace cannot explain {other:.0%} of it."
-        )
+        return f"{opening}; the trace cannot explain {other:.0%} of that."
     return f"{opening} and is {compute:.0%} compute; no fix was found that would save 3% of it."

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from pathlib import Path
 
+from stepscope.analysis import meter
 from stepscope.analysis.job import gather
 from stepscope.analysis.selection import FEW_RANKS
 from stepscope.analysis.summary import Capture
@@ -74,7 +75,9 @@ def read_run(
         raise rejects.nothing_found(paths)
     if marker and captures and not any(capture.marker for capture in captures):
         raise UsageError(f"--marker: no range, operator or module matches {marker!r}")
-    return Run(gather(captures, rejects.notices()), logs, EventStore(tasks, executor))
+    logs, log_notices = meter.select(logs)
+    job = gather(captures, rejects.notices() + log_notices)
+    return Run(job, logs, EventStore(tasks, executor), [item.path for item in inputs])
 
 
 def _read_logs(inputs: list[Input], rejects: Rejects) -> list[meter_log.MeterLog]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -22,7 +23,7 @@ from stepscope.analysis.utilisation import FlopOptions
 from stepscope.common.errors import InputError, UsageError
 from stepscope.common.text import format_ranks
 from stepscope.pipeline.events import EventStore
-from stepscope.readers.meter_log import MeterLog
+from stepscope.trace.meter_schema import MeterLog
 
 TABLE_NAMES = (*TABLES, "collectives")
 # How many device events and collectives are replayed: for the report, and for `whatif`.
@@ -34,10 +35,13 @@ _THOROUGH_RANKS = 32
 class Run:
     """What `stepscope.load` returns. Only its methods are public."""
 
-    def __init__(self, job: Job, logs: list[MeterLog], store: EventStore) -> None:
+    def __init__(
+        self, job: Job, logs: list[MeterLog], store: EventStore, inputs: list[Path]
+    ) -> None:
         self._job = job
         self._logs = logs
         self._store = store
+        self._inputs = inputs
 
     def report(
         self,

@@ -51,7 +51,7 @@ def cell(column: str, value: Any) -> str:
         return amount(value, "FLOP/s")
     return (
         f"{value:,}"
-        if isinstance(value, int) or abs(value) >= 1000 and value % 1 == 0
+        if isinstance(value, int) or (abs(value) >= 1000 and value % 1 == 0)
         else f"{value:,.2f}"
     )
 

@@ -47,7 +47,8 @@ def _ranking(document: dict[str, Any]) -> Iterator[Text]:
         if path[key]:
             yield Text(f"Its {key}", "bold")
         for row in path[key][:_NAMES]:
-            yield one_line(f"{_figures(row)}  {short_name(row['name'])}")
+            name = short_name(row["name"]) if key == "kernels" else row["name"]
+            yield one_line(f"{_figures(row)}  {name}")
 
 
 def _figures(row: dict[str, Any]) -> str:

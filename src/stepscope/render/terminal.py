@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
 from stepscope.common.text import format_ranks, plural
@@ -51,7 +50,8 @@ def headline(report: dict[str, Any]) -> Iterator[Text]:
     if times["count"] > 1:
         spread = f"median {duration(times['median'])}, mean {duration(times['mean'])}"
         spread += f", from {duration(times['min'])} to {duration(times['max'])}"
-        yield _labelled("Call time" if report["function"] else "Step time", spread)
+        label = "Captures" if report["step_time_from"] == "capture" else "Step time"
+        yield _labelled("Call time" if report["function"] else label, spread)
     devices = sorted({rank["device"] for rank in ranks if rank["device"]})
     marker = next((rank["step_marker"] for rank in ranks if rank["step_marker"]), None)
     rank_count = len(meter["ranks"]) if report["step_time_from"] == "meter" else len(ranks)
@@ -104,17 +104,15 @@ def bar(share: float, part: str) -> Text:
 
 def _breakdown(report: dict[str, Any]) -> Iterator[RenderableType]:
     parts = {part: ms for part, ms in report["breakdown_ms"].items() if ms}
-    if not parts:
+    if not parts or report["breakdown_ms"]["compute"] is None:
         return
     total = sum(parts.values())
     if report["step_time_from"] == "meter":
         yield one_line(f"The profiled steps (mean {duration(total)})", "bold")
-    grid = Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "right", "left"):
-        grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
     for part, ms in parts.items():
-        grid.add_row(part, duration(ms), percent(ms / total), bar(ms / total, part))
-    yield grid
+        yield Text(f"{part:<14}{duration(ms):>9} {percent(ms / total):>6}  ") + bar(
+            ms / total, part
+        )
 
 
 def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
@@ -123,36 +121,34 @@ def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
         title = finding["kind"].replace("_", " ")
         if finding["saving_ms"]:
             how = "by replay" if finding["saving_from"] == "replay" else "estimated"
-            title += f": saves {duration(finding['saving_ms'])} a step ({how})"
+            title += f": saves {duration(finding['saving_ms'])} ({how})"
         if len(report["ranks"]) > 1 and 0 < len(finding["ranks"]) < len(report["ranks"]):
             title += f", rank {format_ranks(finding['ranks'])}"
         yield one_line(f"{number}. {title}", "bold")
-        grid = Table.grid(padding=(0, 0, 0, 3), pad_edge=True)
-        grid.add_column(overflow="fold")
         if number == 1:  # the others get less room, so that all fits one screen
-            grid.add_row(plain(finding["message"]))
-        grid.add_row(_Clipped(plain(finding["evidence"], "dim"), 2 if number == 1 else 1))
-        grid.add_row(_Clipped(plain(f"Fix: {finding['fix']}"), 2))
-        yield grid
+            yield _Indented(plain(finding["message"]), 2)
+        yield _Indented(plain(finding["evidence"], "dim"), 2 if number == 1 else 1)
+        yield _Indented(plain(f"Fix: {finding['fix']}"), 2)
     if rest := findings[_FINDINGS:]:
         kinds = ", ".join(dict.fromkeys(finding["kind"] for finding in rest))
         yield one_line(f"{len(rest)} more with --json or --html: {kinds}", "dim")
 
 
-class _Clipped:
-    """Text that wraps to at most a number of lines."""
+class _Indented:
+    """Text under a finding's title that wraps to at most a number of lines."""
 
     def __init__(self, text: Text, most: int) -> None:
         self._text, self._most = text, most
 
-    def __rich_console__(self, console: Console, options: Any) -> Iterator[Text]:
-        lines = self._text.wrap(console, options.max_width)
-        if len(lines) > self._most:
-            last = lines[self._most - 1]
-            last.rstrip()
-            last.truncate(options.max_width - 2)
-            last.append(" …")
-        yield from lines[: self._most]
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        width = max(options.max_width - 3, 10)
+        lines = self._text.wrap(console, width)
+        for number, line in enumerate(lines[: self._most], 1):
+            line.rstrip()
+            if number == self._most < len(lines):
+                line.truncate(width - 2)
+                line.append(" …")
+            yield Text("   ") + line
 
 
 def _top(table: pl.DataFrame | None) -> Iterator[RenderableType]:

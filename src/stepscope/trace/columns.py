@@ -19,6 +19,10 @@ def of_kind(table: pl.DataFrame, *kinds: str) -> Mask:
     return table["kind"].is_in(kinds).to_numpy()
 
 
+def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
+    return device["category"].is_in(categories).fill_null(False).to_numpy()
+
+
 def per_name(names: pl.Series, value_of: Callable[[str], Any], dtype: DTypeLike) -> NDArray[Any]:
     """`value_of` each entry of a categorical column; zero for a null."""
     distinct = names.unique().drop_nulls()

@@ -18,6 +18,9 @@ _TEXT = pl.Categorical()
 # python: a stack frame. api: a call into the device runtime, such as a launch or a sync.
 HOST_KIND = pl.Enum(["operator", "range", "python", "api"])
 WORK_KIND = pl.Enum(["compute", "communication", "copy"])
+# Categories of device work. Any other is the HLO category of an XLA operator.
+TRANSFERS = ("memcpy", "memset")
+RUNTIME_WORK = ("kernel", "graph", *TRANSFERS)
 
 HOST: Schema = {
     "name": _TEXT,
@@ -45,7 +48,7 @@ DEVICE: Schema = {
     "correlation": pl.Int64(),
     "bytes": pl.Int64(),  # moved by a copy, or accessed by an XLA operator
     "flops": pl.Int64(),  # where the profile itself counts them
-    "category": _TEXT,  # "kernel", "memcpy", "memset", "graph", or the HLO category
+    "category": _TEXT,
     "framework_name": _TEXT,  # the operator or scope that the profile names for this work
     "collective": _TEXT,  # as recorded, such as "allreduce"
     "elements": pl.Int64(),  # of a collective: the larger of its input and output

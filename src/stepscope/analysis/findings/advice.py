@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-from stepscope.trace.vocabulary import short_name
-
 GC = (
     "Call gc.freeze() after set-up, or gc.disable() and run gc.collect() on all ranks in the "
     "same step every few hundred steps."
@@ -30,7 +28,7 @@ def for_input(loader_ranges: str = "") -> str:
 def for_host(ms: float, launches: float, chief: dict[str, Any] | None, has_lines: bool) -> str:
     if chief and chief["ms"] > ms / 2 and chief["ms"] > _SLOW_LAUNCH_MS * 5 * chief["count"]:
         return (
-            f"Single calls of {short_name(chief['name'])} are slow on the host: look for "
+            f"Single calls of {chief['name']} are slow on the host: look for "
             "autotuning, compilation, allocation or CPU tensors in it."
         )
     if launches >= _MANY_LAUNCHES and ms / launches < _SLOW_LAUNCH_MS:

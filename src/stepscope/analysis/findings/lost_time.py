@@ -32,7 +32,7 @@ class _Loss:
 
     @property
     def amount(self) -> str:
-        return f"{format_ms(self.ms)} a step ({self.ms / self.step_ms:.0%})"
+        return f"{format_ms(self.ms)} {self.job.per_step} ({self.ms / self.step_ms:.0%})"
 
     def top(self, level: str) -> str:
         return str(self.places[level][0]["name"]) if self.places[level] else ""
@@ -40,12 +40,22 @@ class _Loss:
     def where(self, *levels: str) -> list[str]:
         """For each level that has any, its chief names with their times."""
         words = {"operator": "in", "range": "within", "line": "at", "work": ""}
-        clauses = []
+        clauses, said = [], set()
         for level in levels:
             notable = [p for p in self.places[level][:2] if p["ms"] >= _NOTABLE_SHARE * self.ms]
-            names = [f"{short_name(p['name'])} ({format_ms(p['ms'])})" for p in notable]
+            shown = short_name if level == "work" else str
+            names = [
+                f"{shown(place['name'])} ({format_ms(place['ms'])})"
+                for place in notable
+                if place["name"] not in said
+            ]
+            said |= {place["name"] for place in notable}
             clauses += [f"{words[level]} {' and '.join(names)}".strip()] if names else []
         return clauses
+
+    def times(self, count: float, noun: str, nouns: str = "") -> str:
+        number = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+        return f"{number} {noun if number == '1' else nouns or noun + 's'} {self.job.per_step}"
 
     def finding(self, kind: str, message: str, evidence: list[str], fix: str) -> Finding:
         return Finding(
@@ -118,18 +128,13 @@ def _exposed_waits(job: Job) -> dict[int, int]:
     return dict(rows.group_by("rank").agg(pl.min_horizontal("wait", "exposed").sum()).iter_rows())
 
 
-def _times(count: float, noun: str, nouns: str = "") -> str:
-    number = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
-    return f"{number} {noun if number == '1' else nouns or noun + 's'} a step"
-
-
 def _input(loss: _Loss) -> Finding:
     waiter = "The device sits idle" if loss.job.has_device else "Training stands still"
     loaders = " ".join(place["name"] for place in loss.places["range"])
     return loss.finding(
         "input",
         f"{waiter} for {loss.amount} while the host waits for data.",
-        [_times(loss.count, "wait"), *loss.where("range", "operator", "line")],
+        [loss.times(loss.count, "wait"), *loss.where("range", "operator", "line")],
         advice.for_input(loaders),
     )
 
@@ -141,7 +146,7 @@ def _host(loss: _Loss) -> Finding:
         return loss.finding("host", message, places or [advice.NO_PLACE], advice.PYTHON)
     work = loss.causes.filter((pl.col("cause") == "work") & (pl.col("level") == "total"))
     kernel_ms = float(work["ns"].sum()) / max(int(work["count"].sum()), 1) / 1e6
-    launches = _times(loss.count, "launch", "launches")
+    launches = loss.times(loss.count, "launch", "launches")
     chief = loss.places["operator"][0] if loss.places["operator"] else None
     return loss.finding(
         "host",
@@ -155,21 +160,24 @@ def _sync(loss: _Loss) -> Finding:
     return loss.finding(
         "sync",
         f"The host stops to wait for the device, which then runs dry for {loss.amount}.",
-        [_times(loss.count, "blocking call"), *loss.where("work", "operator", "range", "line")],
+        [loss.times(loss.count, "blocking call"), *loss.where("work", "operator", "range", "line")],
         advice.for_sync(loss.top("operator"), loss.top("work")),
     )
 
 
 def _gc(loss: _Loss) -> Finding:
     message = f"Python's garbage collector holds up training for {loss.amount}."
-    return loss.finding("gc", message, [_times(loss.count, "collection")], advice.GC)
+    return loss.finding("gc", message, [loss.times(loss.count, "collection")], advice.GC)
 
 
 def _copy(loss: _Loss) -> Finding:
     return loss.finding(
         "copy",
         f"Copies with no compute beside them take {loss.amount}.",
-        [_times(loss.count, "copy", "copies"), *loss.where("work", "operator", "range", "line")],
+        [
+            loss.times(loss.count, "copy", "copies"),
+            *loss.where("work", "operator", "range", "line"),
+        ],
         advice.for_copy(loss.top("work")),
     )
 
@@ -185,7 +193,7 @@ def _communication(loss: _Loss) -> Finding:
     top = kinds.sort("ms", "collective", descending=[True, False]).head(2).rows()
     count = len(rows) / step_count or loss.count
     evidence = [
-        _times(count, "collective"),
+        loss.times(count, "collective"),
         *([" and ".join(f"{kind} ({format_ms(ms)})" for kind, ms in top)] if top else []),
     ]
     if rows["wait"].null_count() == len(rows) or missing_ranks(job.ranks):

@@ -5,14 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
+from stepscope.analysis.attribution import Attribution, attribute
 from stepscope.analysis.breakdown import input_rows, split_time
 from stepscope.analysis.replay.changes import Change, Scale
 from stepscope.analysis.replay.graph import Edge, Edges, Floats
 from stepscope.analysis.replay.rank import RankModel
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name
+from stepscope.trace.columns import in_categories, ints, named, of_kind, per_name
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
 from stepscope.trace.nesting import innermost
+from stepscope.trace.schema import RUNTIME_WORK, TRANSFERS
 
 OWN_CAUSES = ("input", "gc", "compute", "host")
 _Stretch = tuple[Intervals, float]  # recorded host time, and the factor on it
@@ -110,45 +112,41 @@ class Costs:
         return stretches
 
     def _scaled_work(self, scale: Scale) -> Mask:
-        work, device = self.model.work, self._trace.device
-        if scale.kind == "kernel":
-            is_kernel = ~of_kind(work.table, "copy") if self._has_device else False
-            return np.asarray(named(work.table, scale.pattern) & is_kernel) | self._xla_copies(
-                scale
-            )
+        trace, work = self._trace, self.model.work
         if not self._has_device:
             return np.zeros(len(work.row), bool)
-        inside = follow(self._enclosed(scale).astype(np.int64), work.call, 0) > 0
-        scopes = per_name(
-            device["framework_name"], lambda name: bool(scale.pattern.search(name)), bool
-        )
-        own_name = named(work.table, scale.pattern) & self._is_xla & (scale.kind == "operator")
-        return np.asarray(inside | scopes[work.row] | own_name)
-
-    @cached_property
-    def _is_xla(self) -> Mask:
-        category = self._trace.device["category"].gather(self.model.work.row)
-        return ~category.is_in(["kernel", "memcpy", "memset", "graph"]).fill_null(True).to_numpy()
-
-    def _xla_copies(self, scale: Scale) -> Mask:
-        if not self._has_device:
-            return np.zeros(len(self.model.work.row), bool)
-        return named(self.model.work.table, scale.pattern) & self._is_xla
+        device, by_name = trace.device, named(trace.device, scale.pattern)
+        if scale.kind == "kernel":
+            chosen = by_name & ~in_categories(device, *TRANSFERS)
+        elif scale.kind == "region":
+            chosen = self._attribution.device.inside(scale.pattern)
+        else:
+            chosen = np.append(self._in_operator(scale), False)[ints(device, "launch")]
+            chosen |= by_name & ~in_categories(device, *RUNTIME_WORK)
+            chosen |= per_name(
+                device["framework_name"], lambda n: bool(scale.pattern.search(n)), bool
+            )
+        return chosen[work.row]
 
     def _scaled_host_time(self, scale: Scale) -> Intervals:
         """With no device, the training thread's operators are the work that is scaled."""
         if self._has_device or scale.kind == "kernel":
             return Intervals.of()
-        own = ints(self._trace.host, "thread") == self._steps.thread
-        return Intervals.of_rows(self._trace.host, self._enclosed(scale) & own)
-
-    def _enclosed(self, scale: Scale) -> Mask:
-        """The host rows within a matching operator or region."""
         host = self._trace.host
         if scale.kind == "operator":
-            chosen = of_kind(host, "operator") & named(host, scale.pattern)
-            return innermost(ints(host, "parent"), chosen) >= 0
-        raise NotImplementedError
+            chosen = self._in_operator(scale)
+        else:
+            chosen = self._attribution.host.inside(scale.pattern)
+        return Intervals.of_rows(host, chosen & (ints(host, "thread") == self._steps.thread))
+
+    def _in_operator(self, scale: Scale) -> Mask:
+        host = self._trace.host
+        chosen = of_kind(host, "operator") & named(host, scale.pattern)
+        return innermost(ints(host, "parent"), chosen) >= 0
+
+    @cached_property
+    def _attribution(self) -> Attribution:
+        return attribute(self._trace, self._steps)
 
 
 def evening_factors(ranks: Sequence[Costs]) -> list[Floats]:

@@ -27,10 +27,10 @@ SCHEMA = {
 
 
 def critical_path(replay: Replay) -> pl.DataFrame:
-    """Its pieces, for the steps of the rank that ends last."""
+    """Its pieces, for the steps of the rank that begins last."""
     schedule, weights = replay.schedule, replay.weights(Change())
     edges, times = schedule.edges, schedule.solve(weights)
-    boundaries = max((rank.model.boundaries for rank in replay.ranks), key=lambda b: times[b[-1]])
+    boundaries = max((rank.model.boundaries for rank in replay.ranks), key=lambda b: times[b[0]])
     chain = schedule.critical_edges(weights, times, int(boundaries[-1]))
     reached = times[edges.target[chain]]
     within = np.maximum(reached, times[boundaries[0]]) - np.maximum(

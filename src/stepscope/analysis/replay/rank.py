@@ -52,10 +52,7 @@ def build_rank(graph: Graph, rank: int, excerpt: Excerpt, offset_ns: int) -> Ran
         else host_collectives(excerpt, opens, closes)
     )
     builder = _Builder(graph, rank, excerpt, work, opens, offset_ns)
-    if follows_host:
-        boundaries = builder.with_host(marks, closes)
-    else:
-        boundaries = builder.device_alone(marks)
+    boundaries = builder.with_host(marks, closes) if follows_host else builder.device_alone(marks)
     return RankModel(
         rank=rank,
         excerpt=excerpt,

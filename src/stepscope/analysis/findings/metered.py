@@ -1,0 +1,41 @@
+"""The `input` and `gc` findings from meter logs."""
+
+import polars as pl
+
+from stepscope.analysis.findings import advice
+from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding
+from stepscope.analysis.statistics import mean_ms
+from stepscope.common.text import format_ms, plural
+
+_WORDS = {
+    "input": ("Training waits for data for", "wait", advice.for_input()),
+    "gc": ("Python's garbage collector runs for", "pause", advice.GC),
+}
+
+
+def find_metered_losses(steps: pl.DataFrame) -> list[Finding]:
+    """`steps` is the frame of `lateness.metered_steps`."""
+    findings = []
+    for cause, (opening, noun, fix) in _WORDS.items():
+        share = (pl.col(cause).sum() / pl.col("time").sum()).fill_nan(0)
+        affected = steps.filter(share.over("rank") >= WORTHWHILE_SHARE)
+        if affected.is_empty():
+            continue
+        ms, step_ms = mean_ms(affected.fill_null(0), cause), mean_ms(affected, "time")
+        worst = affected.sort(cause, nulls_last=False).row(-1, named=True)
+        felt = affected.filter(pl.col(cause) >= WORTHWHILE_SHARE * pl.col("time"))
+        findings.append(
+            Finding(
+                kind=cause,
+                ranks=affected["rank"].unique().sort().to_list(),
+                saving_ms=ms,
+                message=f"{opening} {format_ms(ms)} a step ({ms / step_ms:.0%}).",
+                evidence=(
+                    f"in {len(felt):,} of {plural(len(affected), 'metered step')}; the longest "
+                    f"{noun} was {format_ms(worst[cause] / 1e6)}, in step {worst['step']}"
+                ),
+                fix=fix,
+                details={"lost_ms": ms},
+            )
+        )
+    return findings
