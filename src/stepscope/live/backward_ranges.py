@@ -10,6 +10,9 @@ from torch.autograd.graph import GradientEdge, Node
 from stepscope.common import markers
 from stepscope.live import nsys_ranges, region_log, torch_private_capture
 
+# Tells readers that a region which opens meanwhile is recompute.
+_PASS = f"{markers.PREFIX}pass{markers.BACKWARD}"
+
 
 @functools.cache
 def install() -> None:
@@ -43,6 +46,7 @@ def _run_with_ranges(
         hooked.append(
             (ranges, node.register_prehook(ranges.open), node.register_hook(ranges.close))
         )
+    whole_pass = nsys_ranges.start(_PASS)
     try:
         return run(roots, *args, **kwargs)
     finally:
@@ -50,6 +54,7 @@ def _run_with_ranges(
             ranges.close()
             before.remove()
             after.remove()
+        nsys_ranges.end(whole_pass)
 
 
 def _nodes(roots: Iterable[object]) -> Iterable[Node]:

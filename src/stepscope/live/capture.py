@@ -21,6 +21,7 @@ _ONE_AT_A_TIME = (
     "torch runs one profiler at a time: stop the other one, or capture calls or steps that it "
     "does not cover"
 )
+_TEARDOWN = "TEARDOWN_CUPTI"
 _starting = threading.Lock()
 
 
@@ -62,15 +63,19 @@ class Capture:
         with _starting:
             _refuse_second_profiler()
             # Left attached, CUPTI slows every later launch. torch overrules this for CUDA graphs.
-            os.environ.setdefault("TEARDOWN_CUPTI", "1")
+            os.environ.setdefault(_TEARDOWN, "1")
             self._profiler = torch.profiler.profile(
                 with_stack=self._stacks, record_shapes=self._shapes, profile_memory=self._memory
             )
             self._state_rank()
             self._profiler.start()
 
-    def stop(self, wait: bool = False) -> None:
-        """Ends the recording. The file is complete at exit, or on return if `wait`."""
+    def stop(self, wait: bool = False, *, another_follows: bool = False) -> None:
+        """Ends the recording. The file is complete at exit, or on return if `wait`.
+
+        CUPTI is torn down in the background, which can empty a capture that starts right after;
+        `another_follows` leaves it attached.
+        """
         if self._uses_nsys:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # nsys drops the kernels that run after the range
@@ -81,7 +86,12 @@ class Capture:
         del self._profiler
         if not torch_private_capture.profiler_records_this_thread():
             raise UsageError(f"another profiler ended the capture {self._stem}; {_ONE_AT_A_TIME}")
-        profiler.stop()
+        teardown = os.environ.get(_TEARDOWN, "1")
+        os.environ[_TEARDOWN] = "0" if another_follows else teardown
+        try:
+            profiler.stop()
+        finally:
+            os.environ[_TEARDOWN] = teardown
         trace_files.store(_export(profiler), self._folder, self._stem, wait=wait)
 
     def open_range(self, name: str) -> object:

@@ -14,6 +14,10 @@ _LAUNCHER_VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("PMIX_RANK", "PMIX_SIZE"),
 )
+_groups = dist.group if dist.is_available() else None
+# The dictionary behind os.environ, whose own lookups take a microsecond.
+_environment = os.environ._data  # type: ignore[attr-defined]
+_RANK_KEY = os.environ.encodekey("RANK")
 
 
 def has_process_group() -> bool:
@@ -28,6 +32,11 @@ def current_rank() -> int | None:
 def world_size() -> int | None:
     """The number of ranks, from the same source as `current_rank`."""
     return dist.get_world_size() if has_process_group() else _from_launcher()[1]
+
+
+def rank_sources() -> tuple[int, object]:
+    """A value that changes when a program gives itself a new rank; far quicker than the rank."""
+    return id(_groups and _groups.WORLD), _environment.get(_RANK_KEY)
 
 
 def _from_launcher() -> tuple[int | None, int | None]:

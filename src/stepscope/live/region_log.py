@@ -4,9 +4,10 @@ Autograd numbers its nodes with a counter per thread. A region notes that counte
 closes, so it needs no outputs, and side outputs and in-place operators are covered too.
 """
 
-from collections import deque
+import sys
+import threading
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from threading import get_ident
 
 from torch.autograd.graph import Node
 
@@ -14,8 +15,14 @@ from stepscope.live import torch_private_capture
 
 RegionPath = tuple[str, ...]
 
-# (thread, first number, number after the last, name) of the latest regions, as they closed
-spans: deque[tuple[int, int, int, str]] = deque(maxlen=1 << 16)
+
+class _Log(threading.local):
+    def __init__(self) -> None:
+        # (the counter, a region's name, whether it opens), for the latest regions of this thread
+        self.events: deque[tuple[int, str, bool]] = deque(maxlen=1 << 16)
+
+
+log = _Log()
 
 
 def walk(roots: Iterable[Node]) -> dict[Node, list[Node]]:
@@ -53,13 +60,21 @@ def regions_of(nodes: Mapping[Node, object]) -> dict[Node, RegionPath]:
     return paths
 
 
-def _spans_since(number: int) -> list[tuple[int, int, str]]:
-    """This thread's spans that end after `number`, in the order in which they closed."""
-    this_thread = get_ident()
-    found: list[tuple[int, int, str]] = []
-    for thread, first, stop, name in reversed(spans.copy()):  # other threads may append
-        if thread == this_thread:
-            if stop <= number or (found and stop > found[-1][1]):  # or a dead thread's, same id
-                break
-            found.append((first, stop, name))
-    return found[::-1]
+def _spans_since(oldest: int) -> list[tuple[int, int, str]]:
+    """(first number, number after the last, name) of this thread's regions, as they closed."""
+    firsts: dict[int, int] = {}
+    closings: list[tuple[int, str]] = []
+    unpaired: defaultdict[str, list[int]] = defaultdict(list)
+    still_open = []
+    for number, name, opens in reversed(log.events):
+        if number < oldest:
+            break
+        if not opens:
+            unpaired[name].append(len(closings))
+            closings.append((number, name))
+        elif unpaired[name]:
+            firsts[unpaired[name].pop()] = number
+        else:
+            still_open.append((number, sys.maxsize, name))
+    closed = [(firsts.get(i, oldest), stop, name) for i, (stop, name) in enumerate(closings)]
+    return closed[::-1] + still_open

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from threading import get_ident
@@ -10,13 +11,12 @@ from typing import Any, Self, TypeVar, cast
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.hooks import RemovableHandle
 
 from stepscope.common.errors import UsageError
 from stepscope.common.text import compile_pattern
 from stepscope.live import backward_ranges, nsys_ranges, torch_private_capture
 from stepscope.live.capture import recordable
-from stepscope.live.region_log import spans
+from stepscope.live.region_log import log
 from stepscope.live.torch_private_capture import next_sequence_number, profiler_is_running
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,32 +24,33 @@ ModuleFilter = str | type | tuple[type, ...] | Callable[[str, nn.Module], bool]
 
 # What torch's own wrappers call the module inside them.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_hook_keys = itertools.count(-1, -1)  # torch's own count up
+
+# By thread and name: the profiler's handle, and whether an NVTX range was pushed.
+_open_ranges: dict[tuple[int, str], list[tuple[object | None, bool]]] = {}
 
 
 class Region:
-    """What `region` returns. One thread at a time may be inside it, to any depth."""
+    """What `region` returns. It has no state, so one object serves every use of a name."""
 
-    __slots__ = ("_entered", "_name")
+    __slots__ = ("_name",)
 
     def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise UsageError('region takes a name, as in @stepscope.region("attention")')
         self._name = name
-        self._entered: Any = None  # (sequence number, open ranges, the entry around this one)
 
     def __enter__(self) -> None:
-        if is_dynamo_compiling():
-            return
-        ranges = _open(self._name) if profiler_is_running() or nsys_ranges.recording else None
-        self._entered = (next_sequence_number(), ranges, self._entered)
+        if not is_dynamo_compiling():
+            log.events.append((next_sequence_number(), self._name, True))
+            if profiler_is_running() or nsys_ranges.recording:
+                _open(self._name)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if is_dynamo_compiling() or self._entered is None:
-            return
-        first, ranges, self._entered = self._entered
-        stop = next_sequence_number()
-        if stop > first:
-            spans.append((get_ident(), first, stop, self._name))
-        if ranges:
-            _close(*ranges)
+        if not is_dynamo_compiling():
+            log.events.append((next_sequence_number(), self._name, False))
+            if _open_ranges:
+                _close(self._name)
 
     def __call__(self, function: Function) -> Function:
         name = self._name
@@ -73,6 +74,9 @@ class Region:
         return cast(Function, functools.wraps(function)(wrapper))
 
 
+_named = functools.lru_cache(maxsize=4096)(Region)
+
+
 def region(name: str) -> Region:
     """Names the forward work in a `with` block or a decorated function, and its backward work.
 
@@ -80,22 +84,26 @@ def region(name: str) -> Region:
     """
     if is_dynamo_compiling():  # the only kind of block within which a graph may still break
         return contextlib.nullcontext()  # type: ignore[return-value]
-    if not isinstance(name, str):
-        raise UsageError('region takes a name, as in @stepscope.region("attention")')
-    return Region(name)
+    return _named(name)
 
 
-def _open(name: str) -> tuple[object | None, bool]:
+def _open(name: str) -> None:
     handle = None
     if profiler_is_running():
         handle = torch_private_capture.open_user_range(recordable(name))
     if pushed := nsys_ranges.recording:
         backward_ranges.install()
         nsys_ranges.push(name)
-    return handle, pushed
+    _open_ranges.setdefault((get_ident(), name), []).append((handle, pushed))
 
 
-def _close(handle: object | None, pushed: bool) -> None:
+def _close(name: str) -> None:
+    key = (get_ident(), name)
+    if key not in _open_ranges:  # it opened before the recording began
+        return
+    handle, pushed = _open_ranges[key].pop()
+    if not _open_ranges[key]:
+        del _open_ranges[key]
     if pushed:
         nsys_ranges.pop()
     if handle is not None:
@@ -103,34 +111,33 @@ def _close(handle: object | None, pushed: bool) -> None:
 
 
 class _ModuleRegion:
-    """A pair of forward hooks. Replicas of a module may call them from several threads."""
+    """A region as a pair of forward hooks."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._by_thread: dict[int, Region] = {}
+        self._region = Region(name)
 
     def enter(self, module: nn.Module, inputs: object) -> None:
         if not is_dynamo_compiling():
-            thread = get_ident()
-            if thread not in self._by_thread:
-                self._by_thread[thread] = Region(self._name)
-            self._by_thread[thread].__enter__()
+            self._region.__enter__()
 
     def exit(self, module: nn.Module, inputs: object, output: object) -> None:
-        # It also runs when an earlier hook raised, so there may be nothing to leave.
-        if not is_dynamo_compiling() and (entered := self._by_thread.get(get_ident())):
-            entered.__exit__(None, None, None)
+        if not is_dynamo_compiling():
+            self._region.__exit__(None, None, None)
 
 
 class ModuleTags:
     """What `tag_modules` returns. Leaving it as a `with` block removes the tags too."""
 
-    def __init__(self, hooks: list[RemovableHandle]) -> None:
-        self._hooks = hooks
+    def __init__(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._key = next(_hook_keys)
+        self._modules = [module for _, module in modules]
+        for name, module in modules:
+            tag = _ModuleRegion(name)
+            torch_private_capture.add_forward_hooks(module, self._key, tag.enter, tag.exit)
 
     def remove(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        while self._modules:
+            torch_private_capture.remove_forward_hooks(self._modules.pop(), self._key)
 
     def __enter__(self) -> Self:
         return self
@@ -151,15 +158,14 @@ def tag_modules(
             in, or for which this function of the name and the module is true.
     """
     is_wanted = _as_predicate(filter)
-    hooks = []
-    for name, module, level in callable_modules(model):
-        if (depth is None or level <= depth) and is_wanted(name, module):
-            tag = _ModuleRegion(name)
-            hooks.append(module.register_forward_pre_hook(tag.enter, prepend=True))
-            hooks.append(module.register_forward_hook(tag.exit, always_call=True))
-    if not hooks:
+    modules = [
+        (name, module)
+        for name, module, level in callable_modules(model)
+        if (depth is None or level <= depth) and is_wanted(name, module)
+    ]
+    if not modules:
         raise UsageError(f"tag_modules: no module is within depth={depth} and filter={filter!r}")
-    return ModuleTags(hooks)
+    return ModuleTags(modules)
 
 
 def plain_name(name: str) -> str:

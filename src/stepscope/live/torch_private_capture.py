@@ -3,12 +3,13 @@
 import functools
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd import profiler as _profiler
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
 _session_class = _profiler.profile
@@ -70,3 +71,70 @@ def compiles_backward() -> bool:
     """Whether compiled autograd is on. It would trace a node's hooks instead of running them."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and bool(module.compiled_autograd_enabled)
+
+
+def add_forward_hooks(
+    module: torch.nn.Module, key: int, first: Callable[..., None], last: Callable[..., None]
+) -> None:
+    """Adds hooks around all others; `last` also runs when forward raises.
+
+    torch.compile guards on a hook's key. The public methods give each hook a new one, so that
+    equal blocks would each be compiled anew until the limit of recompiles is hit.
+    """
+    module._forward_pre_hooks[key] = first
+    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks[key] = last
+    module._forward_hooks_always_called[key] = True
+
+
+def remove_forward_hooks(module: torch.nn.Module, key: int) -> None:
+    module._forward_pre_hooks.pop(key, None)
+    module._forward_hooks.pop(key, None)
+    module._forward_hooks_always_called.pop(key, None)
+
+
+def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
+    """What `node` holds for backward. Nothing is unpacked, as that would rerun a checkpoint."""
+    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+        try:
+            slots = getattr(node, attribute)
+        except RuntimeError:  # a list of tensors that an earlier backward pass has freed
+            continue
+        for slot in slots if isinstance(slots, tuple | list) else [slots]:
+            held = getattr(slot, "data", None)  # a tensor, or what a pack hook made of it
+            for value in held if isinstance(held, tuple | list) else [held]:
+                if isinstance(value, torch.Tensor):
+                    yield value
+
+
+@functools.cache
+def _saved_attributes(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def output_shapes(node: Node) -> list[tuple[int, ...]]:
+    """The shapes of the forward results whose gradients `node` takes."""
+    node_: Any = node
+    return [tuple(out.shape) for out in node_._input_metadata if not out.is_nested_tensor]
+
+
+def storages(tensor: torch.Tensor) -> Iterator[tuple[int, int]]:
+    """The identity and bytes of each piece of memory behind a tensor, on this rank."""
+    if is_traceable_wrapper_subclass(tensor):  # DTensor, quantised and jagged tensors
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.is_sparse:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    elif tensor.layout == torch.strided:
+        storage = tensor.untyped_storage()
+        yield storage._cdata, storage.nbytes()
+        return
+    else:
+        yield id(tensor), tensor.numel() * tensor.element_size()
+        return
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            yield from storages(part.detach())
