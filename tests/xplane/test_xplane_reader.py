@@ -289,7 +289,7 @@ def test_a_name_that_is_not_utf8_is_kept(read):
 
 def test_long_lines_are_read_whole_from_gzip(tmp_path):
     chip = tpu()
-    for index in range(40_000):
+    for index in range(70_000):
         chip.event("XLA Ops", "dot", index, 0.5, flops=index)
     path = write(tmp_path / "a.pb", chip)
     path.write_bytes(gzip.compress(path.read_bytes(), 1))
@@ -297,5 +297,5 @@ def test_long_lines_are_read_whole_from_gzip(tmp_path):
 
     (trace,) = xplane.read(path, seen.append)
 
-    assert trace.device["flops"].to_list() == list(range(40_000))
+    assert trace.device["flops"].to_list() == list(range(70_000))
     assert sum(seen) == path.stat().st_size

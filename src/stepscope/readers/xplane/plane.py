@@ -11,7 +11,7 @@ from stepscope.readers.xplane.wire import Field, Ints, Messages
 
 Stats = Mapping[str, type[pl.DataType]]  # a stat's name, and Int64, Float64 or Categorical
 UNIX_TIME_FROM_NS = 10**17  # earlier timestamps count from the start of the capture
-_EVENTS_AT_ONCE = 1 << 15
+_EVENTS_AT_ONCE = 1 << 16
 _STORED_AS = {"scope": "name"}  # this stat's own name is taken by the event's
 # Field numbers of xplane.proto.
 _KEY, _VALUE = 1, 2  # of a map's entry
@@ -52,8 +52,9 @@ class Plane:
         self, events: pl.DataFrame, metadata: pl.DataFrame, wanted: Stats
     ) -> pl.DataFrame:
         """A stat that all events of a name share is stored once, beside the name."""
-        rows = _find(events["id"].to_numpy(), metadata["id"].to_numpy())
-        metadata = pl.concat([metadata, metadata.clear(1)], rechunk=True)  # for unknown ids
+        rows = pl.Series(
+            _find(events["id"].to_numpy(), metadata["id"][:-1].to_numpy()), dtype=pl.UInt32
+        )
         shared = [name for name in wanted if metadata[name].count()]
         return events.drop("id").with_columns(
             metadata["name"].gather(rows).fill_null("(unnamed)"),
@@ -93,11 +94,14 @@ class Plane:
             "start": timestamps + offsets // 1000,
             "end": timestamps + (offsets + events.column(_DURATION_PS)) // 1000,
         }
-        stats = self._spread(*events.inner(_EVENT_STATS), events.count, wanted)
+        stats = self._spread(
+            *events.inner(_EVENT_STATS, self._stat_names.ids_of(wanted)), events.count, wanted
+        )
         # An event with a number of occurrences is a total, and has no start.
         timed = (events.column(_OCCURRENCES) == 0) & (columns["end"] >= columns["start"])
         self.dropped += int(np.count_nonzero(~timed))
-        return pl.DataFrame(columns).with_columns(stats).filter(pl.Series(timed))
+        frame = pl.DataFrame(columns).hstack(stats)
+        return frame if timed.all() else frame.filter(pl.Series(timed))
 
     @cached_property
     def _event_entries(self) -> tuple[list[bytes], Ints]:
@@ -113,8 +117,11 @@ class Plane:
             "name": values.text_column(_NAME).cast(pl.Categorical),
             "display_name": values.text_column(_DISPLAY_NAME).cast(pl.Categorical),
         }
-        stats = self._spread(*values.inner(_METADATA_STATS), values.count, wanted)
-        return pl.DataFrame(columns).with_columns(stats).unique("id").sort("id")
+        stats = self._spread(
+            *values.inner(_METADATA_STATS, self._stat_names.ids_of(wanted)), values.count, wanted
+        )
+        known = pl.DataFrame(columns).with_columns(stats).unique("id").sort("id")
+        return pl.concat([known, known.clear(1)], rechunk=True)  # the last is for unknown ids
 
     @cached_property
     def _stat_names(self) -> "_StatNames":
@@ -123,7 +130,7 @@ class Plane:
     def _spread(self, owners: Ints, stats: Messages, rows: int, wanted: Stats) -> list[pl.Series]:
         """A column for each wanted stat, with a row for each message that can hold stats."""
         names = self._stat_names
-        slot = names.positions_in(tuple(wanted))[names.find(stats.column(_METADATA_ID))]
+        slot = names.positions_in(wanted)[names.find(stats.column(_METADATA_ID))]
         fields = {number: stats.integers(number) for number in (_UNSIGNED, _SIGNED, _REFERENCE)}
         fields |= {_DOUBLE: stats.doubles(_DOUBLE), _STRING: stats.sized(_STRING)}
         # Values go into one pool for each type, whose first entry is null.
@@ -137,7 +144,7 @@ class Plane:
                     places[slot[found.owner], owners[found.owner]] = len(pool) + np.arange(count)
                     pool.extend(_convert(self._values(stats, number, found), dtype))
         return [
-            pools[dtype].gather(place).alias(name)
+            (pools[dtype].gather(place) if place.any() else pools[dtype].clear(rows)).alias(name)
             for (name, dtype), place in zip(wanted.items(), places, strict=True)
         ]
 
@@ -163,8 +170,12 @@ class _StatNames:
         """Rows of `texts`."""
         return _find(ids, self._ids)
 
-    def positions_in(self, wanted: tuple[str, ...]) -> Ints:
+    def ids_of(self, stats: Stats) -> Ints:
+        return self._ids[self.positions_in(stats)[:-1] >= 0]
+
+    def positions_in(self, stats: Stats) -> Ints:
         """For each row of `texts`, where it is among the wanted names, or -1."""
+        wanted = tuple(stats)
         if wanted not in self._positions:
             known = {_STORED_AS.get(name, name): index for index, name in enumerate(wanted)}
             self._positions[wanted] = np.array([known.get(text, -1) for text in self.texts])

@@ -4,6 +4,7 @@ The protobuf library makes a Python object of every event and every stat, which 
 Here each round of NumPy operations reads the next field of all messages.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ Ints = NDArray[np.int64]
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _PADDING = bytes(24)  # a tag and a value can be read past the end, before the check that fails
 _MOST_FIELDS = 100_000
+_TAGS_IN_USE = 16 << 3
 _LOW_BITS = 0x0101010101010101
 
 
@@ -44,7 +46,7 @@ class Messages:
         self._bytes = np.frombuffer(buffer, np.uint8)
         # The eight bytes from each position on.
         self._words: Ints = np.ndarray(len(buffer) - 7, "<i8", buffer, strides=(1,))
-        self._tags, self._owners, self._values, self._ends = self._scan(starts, ends)
+        self._fields = self._scan(starts, ends)
 
     @classmethod
     def join(cls, messages: list[bytes]) -> "Messages":
@@ -68,10 +70,20 @@ class Messages:
         column[found.owner] = found.value
         return column
 
-    def inner(self, number: int) -> tuple[Ints, "Messages"]:
-        """The messages in a field, and the index of the message that holds each."""
+    def inner(self, number: int, keys: Ints | None = None) -> tuple[Ints, "Messages"]:
+        """The messages in a field, and the index of the message that holds each.
+
+        With `keys`, it saves time by skipping those that start with another number as field 1.
+        """
         found = self.sized(number)
-        return found.owner, Messages(self._buffer, found.value, found.end)
+        owners, starts, ends = found.owner, found.value, found.end
+        if keys is not None:
+            is_other = (self._bytes[starts] == 1 << 3) & ~np.isin(
+                self._varints(starts + 1)[0], keys
+            )
+            chosen = np.flatnonzero(~is_other)
+            owners, starts, ends = owners[chosen], starts[chosen], ends[chosen]
+        return owners, Messages(self._buffer, starts, ends)
 
     def texts(self, starts: Ints, ends: Ints) -> pl.Series:
         pieces = map(self._buffer.__getitem__, map(slice, starts.tolist(), ends.tolist()))
@@ -88,21 +100,29 @@ class Messages:
         return self.texts(starts, ends)
 
     def _field(self, number: int, wire_type: int) -> Field:
-        chosen = np.flatnonzero(self._tags == (number << 3 | wire_type))
-        return Field(self._owners[chosen], self._values[chosen], self._ends[chosen])
+        parts = [(np.zeros(0, np.int64),) * 3, *self._fields.get(number << 3 | wire_type, [])]
+        return Field(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _scan(self, at: Ints, limits: Ints) -> list[Ints]:
+    def _scan(self, at: Ints, limits: Ints) -> dict[int, list[tuple[Ints, Ints, Ints]]]:
+        """By tag: the owners, values and ends that each round found."""
+        fields = defaultdict(list)
         owners = np.arange(len(at), dtype=np.int64)
-        rounds = [(owners[:0],) * 4]
-        while (more := at < limits).any():
+        for _ in range(_MOST_FIELDS):
+            if not (more := at < limits).any():
+                return fields
             if not more.all():
                 owners, at, limits = owners[more], at[more], limits[more]
             tags, at = self._varints(at)
             values, at = self._payloads(tags & 7, at)
-            if (at > limits).any() or (tags < 8).any() or len(rounds) > _MOST_FIELDS:
-                raise WireError
-            rounds.append((tags, owners, values, at))
-        return [np.concatenate(column) for column in zip(*rounds, strict=True)]
+            if (at > limits).any() or tags.min() < 8:
+                break
+            if tags.min() == tags.max():
+                fields[int(tags[0])].append((owners, values, at))
+                continue
+            for tag in np.flatnonzero(np.bincount(tags[tags < _TAGS_IN_USE])).tolist():
+                chosen = np.flatnonzero(tags == tag)
+                fields[tag].append((owners[chosen], values[chosen], at[chosen]))
+        raise WireError
 
     def _payloads(self, wire_types: Ints, at: Ints) -> tuple[Ints, Ints]:
         is_sized = wire_types == _SIZED
