@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from stepscope.analysis import kernels, operators, regions
+from stepscope.analysis import kernels, memory, operators, regions, roofline
 from stepscope.analysis.steps import Steps
 from stepscope.trace.schema import Trace
 
@@ -22,5 +22,7 @@ TABLES = {
     "kernels": Table(kernels.of_capture, kernels.combine),
     "operators": Table(operators.of_capture, operators.combine),
     "regions": Table(regions.of_capture, regions.combine),
+    "memory": Table(memory.of_capture, memory.combine),
+    "roofline": Table(roofline.of_capture, roofline.combine),
 }
-IN_REPORT: tuple[str, ...] = ()  # those that findings are drawn from
+IN_REPORT: tuple[str, ...] = ("memory", "roofline")  # those that findings are drawn from

@@ -1,0 +1,156 @@
+"""The `slow_operator` finding: large operators that run far below what their device can do."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding
+from stepscope.analysis.roofline.capture import KEYS, add_up
+from stepscope.analysis.roofline.rates import in_steps, with_peaks
+from stepscope.common import peaks
+from stepscope.common.text import format_ms
+
+# Cautious shares of the paper figures that library kernels reach on large, aligned shapes.
+_ATTAINABLE = {"matmul": 0.5, "convolution": 0.3, "attention": 0.2}
+_ATTAINABLE_BANDWIDTH = 0.6
+_CALL_NS = 10_000  # to start and drain a kernel
+_LARGE_NS = 50_000  # a call
+_LARGE_SIZE = 256  # thinner matrices cannot fill a device, whatever the kernel
+_SMALLEST_PADDED = 64
+_SLOWER = {"fp32": 1.5, "unaligned": 1.4, "unknown": 2.5}  # times the attainable time
+_LAYOUT_SHARE = 0.15
+_SHARED_SHARE = 0.25  # beyond this, other work on the device may be why it is slow
+_XLA_MATMUL = re.compile(r"convolution|dot|gemm")
+
+_MESSAGES = {
+    "fp32": "Large operators run in fp32, off the tensor cores, for {time}.",
+    "unaligned": "Matmuls with sizes that tensor cores handle badly take {time}.",
+    "layout": "Convolutions that convert their tensors' layout on every call take {time}.",
+    "unknown": "Large operators that run far below the device's limits take {time}.",
+}
+_FIXES = {
+    "tf32": (
+        "Allow TF32 with torch.set_float32_matmul_precision('high') and "
+        "torch.backends.cudnn.allow_tf32 = True, or train under torch.autocast in bf16."
+    ),
+    "bf16": "Train under torch.autocast in bf16.",
+    "fp16": "Train under torch.autocast in fp16, with a GradScaler.",
+    "unaligned": "Pad that size to a multiple of 64, as is usual for a vocabulary.",
+    "layout": "Move the model and its inputs to memory_format=torch.channels_last.",
+    "unknown": (
+        "Time those shapes alone. If they are quick there, check the device's clocks and who else "
+        "uses it; if not, try autotuning or another precision."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    reason: str
+    fix: str
+    factor: float  # the attainable time over the measured one
+
+
+def find_slow_operators(parts: pl.DataFrame, step_ms: float) -> list[Finding]:
+    """`parts` are those of `table roofline`."""
+    if parts.is_empty() or not step_ms:
+        return []
+    rows = with_peaks(in_steps(parts)).drop_nulls(["peak", "bandwidth"])
+    # Judged over all ranks: an operator that is slow on one rank only makes a straggler.
+    keys = [*KEYS, "device", "peak", "bandwidth"]
+    shapes = add_up(rows, keys).filter(pl.col("ns") >= _LARGE_NS * pl.col("count"))
+    slow = [row | vars(found) for row in shapes.iter_rows(named=True) if (found := _diagnose(row))]
+    schema = {**rows.select(keys).schema, "reason": pl.String, "fix": pl.String, "factor": float}
+    rows = rows.join(pl.DataFrame(slow, schema=schema), on=keys, how="left", nulls_equal=True)
+    findings = (_finding(reason, rows, step_ms) for reason in _MESSAGES)
+    return [finding for finding in findings if finding]
+
+
+def _diagnose(row: dict[str, Any]) -> _Diagnosis | None:
+    family = "matmul" if row["shapes"] is None else row["family"]
+    if row["shapes"] is None and not _XLA_MATMUL.search(row["family"] or ""):
+        return None
+    if family not in _ATTAINABLE or row["bytes"] is None:
+        return None
+
+    def judged(reason: str, fix: str, peak: float) -> _Diagnosis | None:
+        arithmetic = row["flops"] / (_ATTAINABLE[family] * peak)
+        traffic = row["bytes"] / (_ATTAINABLE_BANDWIDTH * row["bandwidth"])
+        factor = (1e9 * max(arithmetic, traffic) + _CALL_NS * row["count"]) / row["ns"]
+        return _Diagnosis(reason, _FIXES[fix], factor) if factor * _SLOWER[reason] <= 1 else None
+
+    smallest = row["smallest"] or 0
+    is_wide = smallest >= _SMALLEST_PADDED
+    if row["is_plain_fp32"] and is_wide and (faster := _tensor_core_dtype(row)):
+        return judged("fp32", *faster)
+    if family == "convolution" and row["layout_ns"] >= _LAYOUT_SHARE * row["ns"]:
+        return _Diagnosis("layout", _FIXES["layout"], 1 - row["layout_ns"] / row["ns"])
+    if family != "matmul" or row["shared_ns"] > _SHARED_SHARE * row["ns"]:
+        return None
+    if row["unaligned"] and is_wide and row["dtype"] != "fp32":
+        return judged("unaligned", "unaligned", row["peak"])
+    if row["shapes"] is None or smallest >= _LARGE_SIZE:
+        return judged("unknown", "unknown", row["peak"])
+    return None
+
+
+def _tensor_core_dtype(row: dict[str, Any]) -> tuple[str, float] | None:
+    """The least change of precision that at least doubles the peak, and that peak."""
+    for dtype in ("tf32", "bf16", "fp16"):
+        if (peak := peaks.peak_flops(row["device"], dtype)) and peak >= 2 * row["peak"]:
+            return dtype, peak
+    return None
+
+
+def _finding(reason: str, rows: pl.DataFrame, step_ms: float) -> Finding | None:
+    is_slow = pl.col("reason").eq_missing(reason)
+    saved = (pl.col("step_ns") * (1 - pl.col("factor"))).round().cast(pl.Int64)
+    rows = rows.with_columns(saved=pl.when(is_slow).then(saved).otherwise(0))
+    worthwhile = WORTHWHILE_SHARE * step_ms * 1e6 * pl.col("rank_steps")
+    rows = rows.filter(pl.col("saved").sum().over("rank") >= worthwhile)
+    if rows.is_empty():
+        return None
+    ranks = rows.unique("rank").sort("rank")
+    steps, slow = int(ranks["rank_steps"].sum()), rows.filter(is_slow)
+    ms = int(slow["step_ns"].sum()) / steps / 1e6
+    worst = add_up(slow, ["name", "shapes", "dtype", "unaligned", "peak", "fix"]).head(5).to_dicts()
+    scales = rows.group_by(operator="name").agg(
+        factor=1 - pl.col("saved").sum() / pl.col("step_ns").sum()
+    )
+    operators = [_operator(row, steps) for row in worst]
+    return Finding(
+        kind="slow_operator",
+        ranks=ranks["rank"].to_list(),
+        saving_ms=int(slow["saved"].sum()) / steps / 1e6,
+        message=_MESSAGES[reason].format(time=f"{format_ms(ms)} a step ({ms / step_ms:.0%})"),
+        evidence="; ".join(_evidence(reason, row, steps) for row in worst[:2]),
+        fix=worst[0]["fix"],
+        details={
+            "reason": reason,
+            "operators": operators,
+            "scales": scales.filter(pl.col("factor") < 1).sort("operator").to_dicts(),
+        },
+    )
+
+
+def _operator(row: dict[str, Any], steps: int) -> dict[str, Any]:
+    return {
+        **{key: row[key] for key in ("name", "shapes", "dtype")},
+        "ms": row["step_ns"] / steps / 1e6,
+        "flops_per_s": row["flops"] / row["ns"] * 1e9,
+    }
+
+
+def _evidence(reason: str, row: dict[str, Any], steps: int) -> str:
+    operator = _operator(row, steps)
+    rate = operator["flops_per_s"]
+    text = f"{row['name']} {row['shapes'] or ''}".strip()
+    text += f": {format_ms(operator['ms'])} at {rate / 1e12:,.1f} TFLOP/s"
+    if reason == "layout":
+        return f"{text}, {row['layout_ns'] / row['ns']:.0%} of it in conversions"
+    if reason == "fp32":
+        return text
+    text += f", {rate / row['peak']:.0%} of the peak"
+    return f"{text}, with a size of {row['unaligned']}" if reason == "unaligned" else text

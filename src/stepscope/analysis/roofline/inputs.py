@@ -1,0 +1,85 @@
+"""A call's recorded inputs, and the arithmetic that they and its kernels stand for."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+Shape = tuple[int, ...]
+
+ITEM_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
+_DTYPES = {
+    "double": "fp64",
+    "float": "fp32",
+    "c10::BFloat16": "bf16",
+    "c10::Half": "fp16",
+    "signed char": "int8",
+}
+# What a kernel's name says of its arithmetic. Of several matches, the last holds.
+_KERNEL_DTYPES = {
+    "fp32": r"sgemm|scudnn|ffma|f32f32_f32f32|(grad\w*_engine|gem[mv]\w*|winograd\w*)<float",
+    "fp64": r"dgemm|d884|f64f64",
+    "tf32": r"tf32|tfloat32|xf32|tensorop_s\d+(gemm|[fdw]\w+)|nvjet_(sm\d+_)?sss|_S_MX_",
+    "fp16": r"(?<!b)fp?16|half|hgemm|[hs]884|h1688|h16816|nvjet_(sm\d+_)?h",
+    "bf16": r"bf16|bfloat16|nvjet_(sm\d+_)?t",
+    "fp8": r"e4m3|e5m2|nvjet_(sm\d+_)?[qr]",
+}
+KERNEL_DTYPES = (None, *_KERNEL_DTYPES)
+_KERNEL_PATTERNS = [re.compile(pattern, re.IGNORECASE) for pattern in _KERNEL_DTYPES.values()]
+LAYOUT_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|^batched_transpose_|^transpose_[NC]{2}HW2")
+_MOST_AXES = 8
+_LARGEST_SIZE = 1 << 40
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """An input that is missing, empty or malformed reads as empty."""
+
+    shapes: list[Any]
+    dtypes: list[Any]
+    arguments: list[Any]
+    gradients: int = 0  # of an old backward convolution: how many its children compute
+    result: Shape = ()  # of an old forward convolution
+
+    @classmethod
+    def parse(cls, shapes: str, dtypes: str | None, arguments: str | None, gradients: int) -> Self:
+        return cls(_list(shapes), _list(dtypes), _list(arguments), gradients)
+
+    def shape(self, index: int) -> Shape:
+        sizes = self.shapes[index] if index < len(self.shapes) else None
+        if not isinstance(sizes, list) or len(sizes) > _MOST_AXES:
+            return ()
+        is_sound = all(isinstance(size, int) and 0 < size < _LARGEST_SIZE for size in sizes)
+        return tuple(sizes) if is_sound else ()
+
+    def numbers(self, index: int) -> list[int]:
+        """A scalar or list argument, such as "[2,2]" or "False"."""
+        text = str(self.arguments[index]) if index < len(self.arguments) else ""
+        words = re.findall(r"-?\d{1,9}|True|False", text)
+        return [int(word == "True") if word.isalpha() else int(word) for word in words]
+
+    def dtype(self, index: int) -> str | None:
+        name = str(self.dtypes[index]) if index < len(self.dtypes) else ""
+        return "fp8" if name.startswith("c10::Float8") else _DTYPES.get(name, name or None)
+
+
+def kernel_dtype(name: str) -> int:
+    """An index into KERNEL_DTYPES."""
+    if LAYOUT_KERNEL.search(name):
+        return 0
+    return max((n for n, found in enumerate(_KERNEL_PATTERNS, 1) if found.search(name)), default=0)
+
+
+def arithmetic(recorded: str | None, of_kernels: str | None) -> str | None:
+    """Tensors of fp32 look the same whether or not the kernel rounds them to tf32."""
+    if recorded is None or (recorded == "fp32" and of_kernels == "tf32"):
+        return of_kernels
+    return recorded
+
+
+def _list(text: str | None) -> list[Any]:
+    try:
+        return msgspec.json.decode(text or "[]", type=list[Any])
+    except (msgspec.DecodeError, RecursionError):
+        return []
