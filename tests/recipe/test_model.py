@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -5,14 +7,23 @@ from stepscope.recipes.llama.model import NORM_EPSILON, Llama
 from stepscope.recipes.llama.sizes import SIZES
 
 
+def count_parameters(size):
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Llama(size).parameters())
+
+
 @pytest.mark.parametrize(
     ("size", "published"),
     [("7b", 6_738_415_616), ("13b", 13_015_864_320), ("70b", 68_976_648_192)],
 )
 def test_big_sizes_have_llama_2s_parameter_counts(size, published):
-    with torch.device("meta"):
-        model = Llama(SIZES[size])
-    assert sum(parameter.numel() for parameter in model.parameters()) == published
+    assert count_parameters(SIZES[size]) == published
+
+
+def test_the_docs_give_each_sizes_parameter_count():
+    page = (Path(__file__).parents[2] / "docs" / "recipe.md").read_text()
+    for name, size in SIZES.items():
+        assert f"| `{name}` | {count_parameters(size):,} |" in page
 
 
 def test_logits_match_transformers_given_the_same_weights():

@@ -28,6 +28,8 @@ RUNS = [
     "uneven --shard-size 3",
 ]
 DRIVER = """
+import gc
+gc.disable()  # for speed
 import functools, sys, torch
 from stepscope import UsageError
 from stepscope.recipes.llama import options, sharding, train
@@ -44,6 +46,7 @@ for run in sys.argv[1:]:
         print(error)
 print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
 torch.distributed.destroy_process_group()
+gc.freeze()
 """
 
 

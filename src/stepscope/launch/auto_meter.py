@@ -34,6 +34,7 @@ class AutoMeter:
         self._cycles = OptimizerCycles()
         self._steps = 0
         self._optimizer_depth = 0
+        self._stepped_in_backward = False
         self._waiting = False
         self._evaluating = False
         self._evaluated: object = None  # the loader last taken for evaluation's
@@ -53,8 +54,12 @@ class AutoMeter:
         if recorder:
             recorder.discard()
 
+    def note_step_in_backward(self) -> None:
+        """Autograd would undo the start of a profiler there, so the next batch ends the step."""
+        self._stepped_in_backward = True
+
     def enter_optimizer(self) -> None:
-        if self._settings and not self._recorder and not _in_cuda_graph_capture():
+        if self._settings and not self._recorder:
             self._thread = get_ident()
             self._start(step_0_is_whole=False)
         if self._thread == get_ident():
@@ -65,7 +70,7 @@ class AutoMeter:
         if self._thread != get_ident():
             return
         self._optimizer_depth -= 1
-        if self._optimizer_depth or stepped is None or _in_cuda_graph_capture():
+        if self._optimizer_depth or stepped is None:
             return  # of optimizers that wrap others, only the outermost counts
         if self._recorder and self._cycles.ends_step(id(stepped)):
             self._next_step(self._recorder)
@@ -76,6 +81,8 @@ class AutoMeter:
         if not self._settings or self._waiting or self._thread != get_ident():
             yield False
             return
+        if self._recorder and self._stepped_in_backward:
+            self._next_step(self._recorder)
         evaluates = id(source) not in self._training_sources and self._looks_like_evaluation()
         if not self._recorder and not evaluates:
             self._start(step_0_is_whole=True)
@@ -88,26 +95,14 @@ class AutoMeter:
             self._evaluated = source
         else:
             self._sources[id(source)] = source
-        with self._wait(recorder):
-            yield not evaluates
-
-    @contextmanager
-    def _wait(self, recorder: "Recorder") -> Iterator[None]:
-        from stepscope.live import torch_private
-
-        # A dataset's matmuls are not the model's, and forked workers would keep the observer.
-        observer = recorder._observer
-        if observer:
-            torch_private.remove_mode(observer)
-        self._waiting = True
-        recorder.begin_wait()  # which a pause ignores
-        try:
-            yield
-        finally:
-            recorder.end_wait()
-            self._waiting = False
-            if observer:
-                torch_private.insert_mode(observer)
+        with self._guard.outside_the_model():
+            self._waiting = True
+            recorder.begin_wait()  # which a pause ignores
+            try:
+                yield not evaluates
+            finally:
+                recorder.end_wait()
+                self._waiting = False
 
     def add(self, batch: object) -> None:
         if self._recorder:
@@ -136,6 +131,7 @@ class AutoMeter:
 
     def _start(self, *, step_0_is_whole: bool) -> None:
         # Imported late, because the import of these may be what imports torch.
+        from stepscope.launch.observer_guard import ObserverGuard
         from stepscope.live import ranks
         from stepscope.live.meter_options import Options
         from stepscope.live.recorder import Recorder
@@ -147,6 +143,7 @@ class AutoMeter:
             run = self._settings = replace(run, first_step=1, stop_step=max(2, run.stop_step))
         self._rank = ranks.current_rank() or 0  # by the end, the process group may be gone
         self._recorder = Recorder(Options(log=False, log_every=_LOG_EVERY, run=run))
+        self._guard = ObserverGuard(self._recorder)
         self._recorder.begin_step()
         Finalize(None, self._close, exitpriority=0)  # unlike atexit, also in a forked trainer
 
@@ -156,8 +153,10 @@ class AutoMeter:
         if swallowed and not self._sources:  # so it was the training loader, read under no_grad
             self._sources[id(self._evaluated)] = self._evaluated
         self._set_evaluating(recorder, False)
-        recorder.end_step(failed=swallowed)
+        with self._guard.ending_a_step():
+            recorder.end_step(failed=swallowed)
         self._steps += 1
+        self._stepped_in_backward = False
         self._training_sources = self._sources or self._training_sources
         self._sources = {}
         self._in_eval_mode.clear()
@@ -172,8 +171,3 @@ class AutoMeter:
         recorder.close()
         if run.first_step <= self._steps < run.stop_step:
             unfinished.note(Path(run.out), self._rank, self._steps, self._steps == run.first_step)
-
-
-def _in_cuda_graph_capture() -> bool:
-    """Work that a graph records does not run, so it is no step."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

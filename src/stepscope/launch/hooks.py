@@ -63,11 +63,12 @@ def _uncompiled(function: Method) -> Method:
 
 
 def _as_optimizer_step(step: Method, find_optimizer: Method) -> Method:
-    enter, leave = _uncompiled(_meter.enter_optimizer), _uncompiled(_meter.leave_optimizer)
+    enter, leave = _uncompiled(_enter_optimizer), _uncompiled(_meter.leave_optimizer)
 
     @wraps(step)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        enter()
+        if not enter():
+            return step(*args, **kwargs)
         stepped = None
         try:
             result = step(*args, **kwargs)
@@ -77,6 +78,17 @@ def _as_optimizer_step(step: Method, find_optimizer: Method) -> Method:
             leave(stepped)
 
     return metered
+
+
+def _enter_optimizer() -> bool:
+    """Whether a step can end with this call."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return False  # a CUDA graph only records the work
+    if torch._C._current_graph_task_id() != -1:
+        _meter.note_step_in_backward()
+        return False
+    _meter.enter_optimizer()
+    return True
 
 
 def _as_scaler_step(step: Method) -> Method:

@@ -1,0 +1,293 @@
+"""Unchanged scripts. Importing torch is slow, so one process forks once for each loop."""
+
+import gzip
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import stepscope
+
+SCRIPT = """
+import gc, multiprocessing, os, sys, time
+gc.disable()  # for speed
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch, torch._dynamo
+from torch.utils.data import DataLoader
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, count, delay=0):
+        self.count, self.delay = count, delay
+    def __len__(self):
+        return self.count
+    def __getitem__(self, index):
+        time.sleep(self.delay)
+        return torch.full((4,), index / 10) @ torch.eye(4)
+
+def parts():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 4)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+def loop(model, update, loader):
+    for batch in loader:
+        model(batch).square().mean().backward()
+        update()
+        model.zero_grad()
+
+def plain(steps=8):
+    model, optimizer = parts()
+    loop(model, optimizer.step, DataLoader(Rows(2 * steps, 0.01), batch_size=2))
+
+def ends_in_window():
+    plain(6)
+
+def ends_at_window():
+    plain(4)
+
+def workers():
+    model, optimizer = parts()
+    loop(model, optimizer.step, DataLoader(Rows(16), batch_size=2, num_workers=1))
+
+def accumulation():
+    model, optimizer = parts()
+    for index, batch in enumerate(DataLoader(Rows(48), batch_size=2), start=1):
+        model(batch).sum().backward()
+        if index % 3 == 0:
+            optimizer.step()
+
+def two_optimizers():
+    model, first = parts()
+    second = torch.optim.AdamW(model.parameters())
+    loop(model, lambda: (first.step(), second.step()), DataLoader(Rows(16), batch_size=2))
+
+def wrapped_optimizer():
+    class Twice(torch.optim.SGD):
+        def step(self):
+            inner.step()
+            inner.step()
+    model, inner = parts()
+    loop(model, Twice(model.parameters()).step, DataLoader(Rows(16), batch_size=2))
+
+def optimizers_in_backward():
+    model, _ = parts()
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+    loop(model, lambda: None, DataLoader(Rows(16), batch_size=2))
+
+def skipped_steps():
+    model, optimizer = parts()
+    scaler = torch.amp.GradScaler("cpu")
+    for index, batch in enumerate(DataLoader(Rows(16), batch_size=2)):
+        scaler.scale(model(batch).sum() * (float("inf") if index % 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 2**12
+
+def compiled_optimizer():
+    model, optimizer = parts()
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    loop(model, update, DataLoader(Rows(16), batch_size=2))
+
+def compiled_later_without_loader():
+    model, optimizer = parts()
+    loop(model, optimizer.step, [torch.ones(2, 4)])
+    loop(model, torch.compile(lambda: optimizer.step(), backend="eager"), [torch.ones(2, 4)] * 7)
+
+def evaluation():
+    model, optimizer = parts()
+    for epoch in range(4):
+        model.train()
+        loop(model, optimizer.step, DataLoader(Rows(4), batch_size=2))
+        model.eval()
+        for batch in DataLoader(Rows(5, 0.02), batch_size=5):
+            model(batch)
+
+def no_loader():
+    model, optimizer = parts()
+    loop(model, optimizer.step, [torch.ones(2, 4)] * 8)
+
+def own_meter():
+    import stepscope
+    model, optimizer = parts()
+    batches = iter(DataLoader(Rows(32), batch_size=2))
+    meter = stepscope.Meter(log=False)
+    for _ in range(8):
+        with meter.step(samples=7):
+            loop(model, optimizer.step, [next(batches), next(batches)])
+
+def as_rank(rank, name):
+    os.environ["RANK"] = str(rank)
+    globals()[name]()
+
+for rank, name in enumerate(sys.argv[1:]):
+    child = multiprocessing.get_context("fork").Process(target=as_rank, args=(rank, name))
+    child.start()
+    child.join()
+    assert child.exitcode == 0, name
+gc.freeze()
+"""
+SAMPLES_A_STEP = {
+    "plain": 2,
+    "workers": 2,
+    "accumulation": 6,
+    "two_optimizers": 2,
+    "wrapped_optimizer": 2,
+    "optimizers_in_backward": 2,
+    "skipped_steps": 2,
+    "compiled_optimizer": 2,
+    "compiled_later_without_loader": None,
+    "evaluation": 2,
+    "no_loader": None,
+    "own_meter": 7,
+}
+LOOPS = [*SAMPLES_A_STEP, "ends_in_window", "ends_at_window"]
+CAPTURED = ["plain", "own_meter", "ends_in_window", "ends_at_window"]
+
+
+@pytest.fixture(scope="module")
+def out(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loops")
+    (folder / "train.py").write_text(SCRIPT)
+    ranks = ",".join(str(LOOPS.index(name)) for name in CAPTURED)
+    options = ["--out=out", "--steps=4:7", "--ranks", ranks, "--no-report"]
+    cli("run", *options, "--", "train.py", *LOOPS, cwd=folder)
+    return folder / "out"
+
+
+def log_lines(out, name, kind):
+    text = (out / f"meter_rank_{LOOPS.index(name)}.jsonl").read_text()
+    return [line for line in map(json.loads, text.splitlines()) if line["kind"] == kind]
+
+
+def column(out, name, key):
+    lines = log_lines(out, name, "steps")
+    return [value for line in lines for value in (line | line["amounts"]).get(key, [])]
+
+
+def traced_steps(out, name):
+    (trace,) = out.glob(f"*_rank_{LOOPS.index(name)}.pt.trace.json.gz")
+    (rank,) = stepscope.load(trace).report()["ranks"]
+    return rank["steps"]
+
+
+def marked_steps(out, name):
+    """From the file, because a last step is timed only if no process held up its neighbours."""
+    (trace,) = out.glob(f"*_rank_{LOOPS.index(name)}.pt.trace.json.gz")
+    return sorted(
+        map(int, re.findall(rb'"stepscope.step#(\d+)"', gzip.decompress(trace.read_bytes())))
+    )
+
+
+@pytest.mark.parametrize(("name", "samples"), SAMPLES_A_STEP.items())
+def test_each_kind_of_loop_has_its_eight_steps_metered_once(out, name, samples):
+    assert len(log_lines(out, name, "start")) == 1
+    assert len(column(out, name, "time_ns")) == 8
+    assert column(out, name, "samples") == ([samples] * 8 if samples else [])
+
+
+def test_the_wait_for_the_loader_is_input_in_the_log_and_in_the_trace(out):
+    assert min(column(out, "plain", "input_ns")) >= 20e6
+    assert min(step["breakdown_ms"]["input"] for step in traced_steps(out, "plain")) >= 20
+
+
+@pytest.mark.parametrize("name", ["plain", "compiled_optimizer"])
+def test_the_models_flops_are_counted_and_not_the_datasets(out, name):
+    forward = 2 * 2 * 4 * 4
+    assert column(out, name, "model_flops")[-1] == 2 * forward  # the input needs no gradient
+
+
+def test_evaluation_is_a_pause_between_steps(out):
+    pauses = log_lines(out, "evaluation", "pause")
+    assert [pause["name"] for pause in pauses] == ["evaluation"] * 4
+    assert min(pause["time_ns"] for pause in pauses) >= 100e6
+    assert "failed" not in column(out, "evaluation", "excluded")
+
+
+@pytest.mark.parametrize("name", ["plain", "own_meter"])
+def test_the_window_is_captured(out, name):
+    assert marked_steps(out, name) == [4, 5, 6]
+
+
+def test_what_follows_the_last_step_is_not_traced_as_a_step(out):
+    assert marked_steps(out, "ends_in_window") == [4, 5]
+
+
+def test_only_chosen_ranks_that_reach_the_window_leave_a_trace(out):
+    names = {path.name for path in out.iterdir() if not path.name.startswith("meter_")}
+    traces = {f"steps_4-6_rank_{LOOPS.index(name)}.pt.trace.json.gz" for name in CAPTURED[:3]}
+    assert names == {"run.json", *traces}
+
+
+TRAINERS = """
+import gc
+gc.disable()  # for speed
+import multiprocessing, os, torch, lightning, transformers
+from transformers import Trainer, TrainingArguments
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(8, 4), torch.nn.Linear(4, 8)
+    def forward(self, input_ids):
+        return {"loss": self.head(self.embed(input_ids)).square().mean()}
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+    def training_step(self, batch):
+        return self.net(**batch)["loss"]
+    def validation_step(self, batch):
+        self.net(**batch)
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+rows = [{"input_ids": torch.arange(5)}] * 16
+
+def with_lightning():
+    loaders = [torch.utils.data.DataLoader(rows, batch_size=size) for size in (2, 16)]
+    lightning.Trainer(
+        max_epochs=2, accumulate_grad_batches=2, accelerator="cpu", logger=False,
+        enable_checkpointing=False, enable_progress_bar=False,
+    ).fit(Module(), *loaders)
+
+def with_transformers():
+    arguments = TrainingArguments(
+        "hf", num_train_epochs=2, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+        eval_strategy="epoch", save_strategy="no", report_to=[], use_cpu=True, disable_tqdm=True,
+    )
+    Trainer(Net(), arguments, train_dataset=rows, eval_dataset=rows).train()
+
+def as_rank(rank, train):
+    os.environ["PMIX_RANK"] = str(rank)  # names the log, and neither trainer reads it
+    train()
+
+for rank, train in enumerate([with_lightning, with_transformers]):
+    child = multiprocessing.get_context("fork").Process(target=as_rank, args=(rank, train))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+gc.freeze()
+"""
+
+
+@pytest.fixture(scope="module")
+def trainers_out(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    (folder / "train.py").write_text(TRAINERS)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    options = ["--out=out", "--steps=5:7", "--no-report"]
+    cli("run", *options, "--", "train.py", cwd=folder, env=environment)
+    return Path(folder, "out")
+
+
+@pytest.mark.parametrize("name", LOOPS[:2], ids=["lightning", "transformers"])
+def test_trainers_run_unchanged(trainers_out, name):
+    assert column(trainers_out, name, "tokens") == [2 * 2 * 5] * 8
+    assert marked_steps(trainers_out, name) == [5, 6]
+    assert "evaluation" in {pause["name"] for pause in log_lines(trainers_out, name, "pause")}

@@ -1,0 +1,85 @@
+"""Through a real one-node Slurm."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.runs import RECIPE, assert_traced_steps_match_the_meter, one_thread_on_loopback
+from support.slurm import free_ports, one_node_slurm
+
+RUN = [sys.executable, "-m", "stepscope", "run"]
+TELL = "import json, os, sys; print(json.dumps([os.environ.get('RANK'), *sys.argv[1:]]))"
+
+
+@pytest.fixture(scope="session")
+def slurm(tmp_path_factory):
+    with one_node_slurm(tmp_path_factory.mktemp("slurm")) as environment:
+        yield one_thread_on_loopback(environment)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def srun(environment, *command):
+    done = subprocess.run(
+        ["srun", "--ntasks=2", *command],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_submitted_job_trains_the_recipe_under_nsys_and_reports(cli, slurm, nsys):
+    options = ["--slurm", "--partition=main", "--time=10", "--sbatch=wait", "--venv", sys.prefix]
+    profile = ["--profiler=nsys", "--nproc=2", "--steps=4:7"]
+    secret = {"API_KEY": "not-for-sharing"}
+    recipe = [*RECIPE, "--steps=9", "--fault=input", "--fault-ms=300"]  # long steps at no cost
+    done = cli("run", *options, *profile, "--", *recipe, env=slurm | secret)
+
+    job = done.stdout.split()[-1]
+    out = Path("stepscope-runs", f"slurm-{job}")
+    report = assert_traced_steps_match_the_meter(out, ranks=[0, 1], steps=[4, 5, 6])
+    assert report["verdict"][:40] in Path(f"stepscope-{job}.log").read_text()
+    assert "# Rendezvous" in (out / "job.sbatch").read_text()
+    host = json.loads((out / "run.json").read_text())["host"].partition(".")[0]
+    stems = {f"slurm-{job}_rank_{rank}_{host}" for rank in (0, 1)}
+    assert {path.stem for path in out.glob("*.sqlite")} == stems
+    assert {path.stem for path in Path(f"{out}-nsys-rep").iterdir()} == stems
+    for path in out.iterdir():
+        assert b"not-for-sharing" not in path.read_bytes(), path
+
+
+def test_a_jobs_status_is_its_scripts_and_odd_values_arrive_intact(cli, slurm):
+    Path("fail.py").write_text(f"{TELL}; os.system('squeue -h -o %k'); sys.exit(7)")
+    comment, arguments = """it's #1 "a\\b" """, ["a  b", "'\"", "$HOME $$"]
+    options = ["--sbatch=wait", "--sbatch=output=a b.log", f"--sbatch=comment={comment}"]
+    cli("run", "--slurm", *options, "--", "fail.py", *arguments, env=slurm, status=7)
+
+    lines = Path("a b.log").read_text().splitlines()
+    assert json.dumps(["0", *arguments]) in lines
+    assert comment in lines
+
+
+def test_tasks_of_srun_share_one_folder_and_finish_once(slurm):
+    Path("train.py").touch()
+    done = srun(slurm, *RUN, "--", "train.py")
+
+    (out,) = Path("stepscope-runs").iterdir()
+    assert json.loads((out / "run.json").read_text())["processes"] == 2
+    assert done.stderr.count("no step was recorded") == 1
+
+
+def test_with_nproc_each_task_is_a_node_of_one_torchrun_job(slurm):
+    Path("train.py").write_text(TELL)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1))}
+    done = srun(slurm | meeting, *RUN, "--nproc=2", "--", "train.py")
+
+    assert sorted(done.stdout.replace("]", "]\n").split()) == [f'["{rank}"]' for rank in range(4)]
+    assert len(list(Path("stepscope-runs").iterdir())) == 1
