@@ -1,0 +1,80 @@
+"""Self-contained pages: templates, with their styles, scripts and data inlined."""
+
+import base64
+import hashlib
+import html
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from stepscope import __version__
+from stepscope.common.text import format_ranks, plural, printable
+from stepscope.render import cells
+from stepscope.render.parts import COLOURS
+from stepscope.trace.vocabulary import short_name
+
+__all__ = ["notebook_view", "render_page"]
+
+_STYLES = ("page", "summary", "tables", "charts")
+_SCRIPTS = ("core", "plot", "charts", "heat", "lanes", "timeline", "tables", "main")
+
+
+def render_page(template: str, content: dict[str, Any]) -> str:
+    return _environment().get_template(template).render(content)
+
+
+def notebook_view(page: str) -> str:
+    """The page in a frame that can reach neither the notebook nor its server."""
+    return (
+        f'<iframe title="stepscope report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
+        'style="width: 100%; height: 820px; border: 0"></iframe>'
+    )
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = "\n".join(_source(f"scripts/{name}.js") for name in _SCRIPTS)
+    environment.globals |= {
+        "version": __version__,
+        "colours": COLOURS,
+        "style": Markup("\n".join(_source(f"styles/{name}.css") for name in _STYLES)),
+        "script": Markup(script),
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "cell": cells.cell,
+    }
+    environment.filters |= {
+        "duration": cells.duration,
+        "percent": cells.percent,
+        "amount": cells.amount,
+        "warning_line": cells.warning_line,
+        "ranks": format_ranks,
+        "plural": plural,
+        "short_name": short_name,
+        "json": _json,
+    }
+    return environment
+
+
+def _source(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _printable(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+def _json(value: object) -> Markup:
+    """With no "<" in it, nothing can end the script element that holds it."""
+    return Markup(msgspec.json.encode(value).decode().replace("<", r"\u003c"))
