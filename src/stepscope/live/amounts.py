@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import repeat
 from math import inf, prod
 from numbers import Real
 from typing import Any, NamedTuple
@@ -19,7 +20,6 @@ _Leaf = tuple[object, tuple[int, ...], Any]  # the nearest key, the shape, the d
 
 _TOKEN_KEYS = ("input_ids", "tokens", "token_ids")
 _TOKEN_DTYPES = ("int64", "int32", "uint32", "uint16", "int16")
-_MAX_DEPTH = 16  # also ends the walk of a batch that contains itself
 _Tensor = torch.Tensor
 
 
@@ -31,17 +31,18 @@ class BatchSize(NamedTuple):
 def measure(batch: object) -> BatchSize:
     """Looks at shapes only, so it never waits for a device."""
     leaves: list[_Leaf] = []
-    _collect(batch, None, leaves, 0)
+    _collect(batch, None, leaves, ())
     return _size(tuple(leaves))
 
 
-def _collect(value: Any, key: object, leaves: list[_Leaf], depth: int) -> None:
+def _collect(value: Any, key: object, leaves: list[_Leaf], parents: tuple[int, ...]) -> None:
     kind = type(value)
+    items: Any
     if kind is dict:
         items = value.items()
     elif kind is list or kind is tuple:
-        items = [(key, item) for item in value]
-    elif isinstance(value, _Tensor | np.ndarray):
+        items = zip(repeat(key), value)
+    elif isinstance(value, (_Tensor, np.ndarray)):
         leaves.append((key, _shape(value), value.dtype))
         return
     else:
@@ -49,8 +50,8 @@ def _collect(value: Any, key: object, leaves: list[_Leaf], depth: int) -> None:
     for name, item in items:
         if type(item) is _Tensor and not item.is_nested:
             leaves.append((name, item.shape, item.dtype))
-        elif depth < _MAX_DEPTH and type(item) not in (int, float, str):
-            _collect(item, name, leaves, depth + 1)
+        elif type(item) not in (int, float, str) and item is not value and id(item) not in parents:
+            _collect(item, name, leaves, (*parents, id(value)))
 
 
 def _named_parts(value: Any) -> Any:

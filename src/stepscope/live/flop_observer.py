@@ -90,14 +90,15 @@ class Observer(torch_private.DispatchMode):
         if node is not None:
             self._note_backward(node)
         if operator.formula or operator.foreign:
-            self._count(func, operator, node, args, kwargs, result)
+            self._count(func, node, args, kwargs, result)
         return result
 
-    def _count(
-        self, func: Any, operator: _Operator, node: Any, args: Any, kwargs: Any, result: Any
-    ) -> None:
+    def _count(self, func: Any, node: Any, args: Any, kwargs: Any, result: Any) -> None:
+        func, args = torch_private.unwrapped(func, args)
+        operator = _describe(func)
         tensors = list(_tensors([*args, *kwargs.values()]))
-        if not tensors or any(map(torch_private.is_traced, tensors)):
+        matters = tensors and (operator.formula or operator.foreign)
+        if not matters or any(map(torch_private.is_traced, tensors)):
             return
         phase = _phase(node, tensors)
         if phase is None:

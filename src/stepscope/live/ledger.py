@@ -11,7 +11,7 @@ from stepscope.common import meter_log, peaks
 from stepscope.live import clocks, flop_estimate, meter_output, ranks
 from stepscope.live.meter_options import Options
 from stepscope.live.meter_totals import Figures, Totals, sums_of
-from stepscope.live.step_record import Span, StepRecord, as_columns, reached
+from stepscope.live.step_record import Span, StepRecord, as_columns, extras_of, reached
 
 GIVEN_FLOPS = "model_flops"  # results of `flops=function` travel as an amount of this name
 _GIVE_FLOPS = "pass flops= a number or a function of the batch"
@@ -26,7 +26,7 @@ class Ledger:
         self._options = options
         self._logger = meter_output.logger_for(options.log)
         self._files = meter_output.LogFiles(options.folders)
-        self._next_number = options.first_step
+        self._next_number = int(options.first_step)
         self._whole, self._interval = Totals(), Totals()
         self._estimator = flop_estimate.Estimator()
         self._last_flops: tuple[int, int] | None = None
@@ -64,10 +64,8 @@ class Ledger:
     def settle(self, wait: bool = False) -> None:
         """Books and writes all that the device has finished, or with `wait` everything."""
         records = self.records
-        ready = next(
-            (at for at, each in enumerate(records) if each.extras and not each.ready(wait)),
-            len(records),
-        )
+        unfinished = (at for at, _ in extras_of(records) if not records[at].ready(wait))
+        ready = next(unfinished, len(records))
         if ready:
             self._book_steps(records[:ready])
             del records[:ready]
@@ -137,7 +135,7 @@ class Ledger:
         self._files.add("steps", columns)
 
     def _book_pause(self, name: str, number: int, span: Span) -> None:
-        pause: meter_log.Pause = {"name": name, "step": number, "time_ns": span.time_ns()}
+        pause: meter_log.Pause = {"name": name, "step": int(number), "time_ns": span.time_ns()}
         self._whole.paused_ns[name] += pause["time_ns"]
         self._interval.paused_ns[name] += pause["time_ns"]
         self._files.add("pause", pause)
@@ -145,11 +143,7 @@ class Ledger:
     def _columns(self, records: list[StepRecord]) -> meter_log.Steps:
         columns = as_columns(records, self._next_number, self.has_input)
         flops = self._options.flops
-        counted = {
-            at: self._learn(each)
-            for at, each in enumerate(records)
-            if each.extras and each.extras.tally
-        }
+        counted = {at: self._learn(records[at]) for at, more in extras_of(records) if more.tally}
         if callable(flops):
             if GIVEN_FLOPS in columns["amounts"]:
                 columns["model_flops"] = columns["amounts"].pop(GIVEN_FLOPS)

@@ -108,7 +108,10 @@ class Meter:
         recorder = self._recorder
         if recorder is None:
             return _NO_STEP
-        recorder.begin_step()
+        record = recorder.begin_step()
+        if batch is samples is amounts is None and type(tokens) is int and tokens >= 0:
+            record.amounts["tokens"] = tokens
+            return recorder
         try:
             recorder.add(batch, samples=samples, tokens=tokens, amounts=amounts)
         except BaseException:

@@ -1,7 +1,6 @@
 """Where a meter's figures go: the user's logger, the terminal, and the log file."""
 
 import inspect
-import json
 import os
 import sys
 import tempfile
@@ -9,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch.distributed as dist
 
 from stepscope.common import meter_log
@@ -19,7 +19,7 @@ from stepscope.live import ranks
 PREFIX = "perf/"
 Known = dict[str, float]
 Logger = Callable[[Known, int], None]
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = msgspec.json.Encoder().encode
 
 
 def logger_for(log: Any) -> Logger | None:
@@ -57,7 +57,7 @@ def _wants_step(log: Callable[..., object]) -> bool:
 
 def print_line(figures: Known, step: int) -> None:
     if not ranks.current_rank():
-        print(format_line(figures, step), file=sys.stderr, flush=True)
+        print(format_line(figures, step) + "\n", end="", file=sys.stderr, flush=True)
 
 
 def format_line(figures: Known, step: int) -> str:
@@ -70,9 +70,9 @@ def format_line(figures: Known, step: int) -> str:
             name = "FLOP" if key == "model_flops_per_s" else printable(key.removesuffix("_per_s"))
             parts.append(f"{_short(value)} {name}/s")
     if "mfu" in figures:
-        parts.append(f"MFU {figures['mfu']:.1%}")
+        parts.append(f"MFU {100 * figures['mfu']:.3g}%")
         if figures.get("hfu", 0) > 1.005 * figures["mfu"]:
-            parts.append(f"HFU {figures['hfu']:.1%}")
+            parts.append(f"HFU {100 * figures['hfu']:.3g}%")
     for key, name in (("input_wait_ms", "input"), ("gc_ms", "gc")):
         if figures.get(key, 0) > 0.01 * time_ms:
             parts.append(f"{name} {figures[key] / time_ms:.0%}")
@@ -120,7 +120,7 @@ class LogFiles:
         self._descriptors: dict[Path, int] = {}
         self._start = b""
         self._rank = 0
-        self._lines: list[str] = []
+        self._lines: list[bytes] = []
         for folder in folders:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -133,20 +133,20 @@ class LogFiles:
 
     def start(self, start: meter_log.Start) -> None:
         self._rank = start["rank"]
-        self._start = self._line("start", start).encode()
+        self._start = self._line("start", start)
 
     def add(self, kind: str, fields: Mapping[str, object]) -> None:
         if self._folders:
             self._lines.append(self._line(kind, fields))
 
-    def _line(self, kind: str, fields: Mapping[str, object]) -> str:
-        return _encode({"kind": kind, **fields, "attempt": self._attempt}) + "\n"
+    def _line(self, kind: str, fields: Mapping[str, object]) -> bytes:
+        return _encode({"kind": kind, **fields, "attempt": self._attempt}) + b"\n"
 
     def flush(self) -> str | None:
         """Returns what went wrong, if anything: a full disk is no reason to end the training."""
         if not (self._lines and self._start):
             return None
-        data, problem = "".join(self._lines).encode(), None
+        data, problem = b"".join(self._lines), None
         self._lines.clear()
         for folder in self._folders:
             try:

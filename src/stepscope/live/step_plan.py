@@ -59,13 +59,18 @@ class Plan:
             return
         if number == max(self.window.start, self._first):
             self._start_capture()
-        if self.capture:
-            self.close_step_range()
-            self._step_range = self.capture.open_range(f"{markers.STEP}{number}")
+        self.close_step_range()
+        self._step_range = self.open_range(f"{markers.STEP}{number}")
+
+    def open_range(self, name: str) -> object:
+        return self.capture.open_range(name) if self.capture else None
+
+    def close_range(self, handle: object) -> None:
+        if self.capture and handle is not None:
+            self.capture.close_range(handle)
 
     def close_step_range(self) -> None:
-        if self.capture and self._step_range is not None:
-            self.capture.close_range(self._step_range)
+        self.close_range(self._step_range)
         self._step_range = None
 
     def stop_capture(self, wait: bool = False) -> None:

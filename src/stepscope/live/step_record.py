@@ -1,14 +1,20 @@
 """What is noted about a step while it runs, and how finished steps become the log's columns."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import isfinite
+from statistics import median
+
+import msgspec
 
 from stepscope.common.meter_log import Exclusion, Steps
 from stepscope.live import clocks
-from stepscope.live.amounts import Extent, LateValue
+from stepscope.live.amounts import BatchSize, Extent, LateValue, checked
 from stepscope.live.clocks import Mark
 from stepscope.live.flop_tally import Tally
+
+_TILING_GAP = 0.02
 
 
 @dataclass(slots=True)
@@ -41,8 +47,9 @@ class Extras:
     tally: Tally | None = None
 
 
-@dataclass(slots=True)
-class StepRecord:
+class StepRecord(msgspec.Struct, gc=False):
+    """A Struct is made in a fraction of a dataclass's time, and brings on no collection."""
+
     start: int
     amounts: dict[str, float]
     body_start: int = 0
@@ -61,6 +68,39 @@ class StepRecord:
             self.extras = Extras()
         return self.extras
 
+    def add_batch(self, size: BatchSize, given: Collection[str]) -> None:
+        found, extent = size
+        if extent:
+            self.extents += (extent,)
+        if not self.amounts and not given:
+            self.amounts.update(found)
+            return
+        for name in found:
+            if name not in given:
+                self.amounts[name] = self.amounts.get(name, 0) + found[name]
+
+    def add_amount(self, name: str, value: object) -> None:
+        amount = value if type(value) is int and value >= 0 else checked(name, value)
+        if isinstance(amount, LateValue):
+            self.more().late.append((name, amount))
+        else:
+            self.amounts[name] = self.amounts.get(name, 0) + amount
+
+    def as_last(self, earlier: Collection["StepRecord"]) -> "StepRecord":
+        """This step as it is booked if no other follows: it ends with its body."""
+        last = msgspec.structs.replace(self, end=self.body_end)
+        if self.extras:
+            last.more().end_mark = self.extras.body_end_mark
+        if earlier and not steps_tile(earlier) and last.excluded != "failed":
+            last.excluded = "cut"
+        return last
+
+    def share_after_body(self) -> float:
+        pauses = self.extras.pauses if self.extras else []
+        after = sum(each.end - each.start for each in pauses if each.start >= self.body_end)
+        whole = self.end - self.start - sum(each.end - each.start for each in pauses)
+        return (self.end - self.body_end - after) / max(1, whole)
+
     def ready(self, wait: bool) -> bool:
         """Whether the device has got far enough for everything here to be read."""
         extras = self.extras
@@ -72,6 +112,11 @@ class StepRecord:
         return reached(marks, wait) and all(value.ready(wait) for value in late)
 
 
+def steps_tile(records: Collection[StepRecord]) -> bool:
+    """Whether next to no time passed between a body's end and the next step's start."""
+    return bool(records) and median(each.share_after_body() for each in records) < _TILING_GAP
+
+
 def reached(marks: list[Mark], wait: bool) -> bool:
     if wait:
         for mark in marks:
@@ -79,15 +124,20 @@ def reached(marks: list[Mark], wait: bool) -> bool:
     return all(mark.query() for mark in marks)
 
 
+def extras_of(records: list[StepRecord]) -> list[tuple[int, Extras]]:
+    """Those that have any, with their places."""
+    found = [each.extras for each in records]
+    return [(at, extras) for at, extras in enumerate(found) if extras] if any(found) else []
+
+
 def as_columns(records: list[StepRecord], first: int, has_input: bool) -> Steps:
     """The columns of steps that are `ready`, without their FLOPs."""
     times = [each.end - each.start for each in records]
     waits = [each.input_ns for each in records]
-    for index, each in enumerate(records):
-        if each.extras:
-            times[index] = _time_ns(each, each.extras)
-            waits[index] += sum(map(_idle_ns, each.extras.waits))
-            _read_late_amounts(each, each.extras)
+    for at, extras in extras_of(records):
+        times[at] = _time_ns(records[at], extras)
+        waits[at] += sum(map(_idle_ns, extras.waits))
+        _read_late_amounts(records[at], extras)
     to_wall_clock = time.time_ns() - clocks.now()
     amounts = [each.amounts for each in records]
     columns: Steps = {

@@ -61,6 +61,15 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+def unwrapped(operator: Any, args: Any) -> tuple[Any, Any]:
+    """The call inside a compiled graph's wrapper, such as one that restores the random state."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        for at, inner in enumerate(args[:2]):
+            if isinstance(inner, torch._ops.OpOverload):
+                return inner, args[at + 1 :]
+    return operator, args
+
+
 def run_composite(operator: Any, args: Any, kwargs: Any) -> Any:
     """Runs the C++ kernel that calls other operators, as autograd would have."""
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
