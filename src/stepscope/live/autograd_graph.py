@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import torch
@@ -11,9 +12,11 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from stepscope.common.errors import StepscopeError, UsageError
+from stepscope.live import torch_private_capture
 from stepscope.live.graph_dot import to_dot
 from stepscope.live.graph_folding import fold
 from stepscope.live.graph_nodes import read_graph
+from stepscope.live.regions import resume_noting
 
 _FORMATS = ("dot", "svg", "png")
 
@@ -41,7 +44,14 @@ def graph(
         raise UsageError(f"max_nodes must be 1 or more, or None, not {max_nodes}")
     if model is not None and not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    nodes = read_graph(_node_of(tensor), model)
+    root = _node_of(tensor)
+    if missed := resume_noting(torch_private_capture.sequence_number(root)):
+        warnings.warn(
+            f"stepscope: the graph may lack the regions {', '.join(map(repr, missed[:5]))}, which "
+            "stop noting their nodes after some thousand uses; the next forward pass will have them",
+            stacklevel=2,
+        )
+    nodes = read_graph(root, model)
     source = to_dot(nodes, fold(nodes, max_nodes))
     content = source.encode() if form == "dot" else _draw(source, form)
     try:

@@ -111,7 +111,10 @@ class profile:
             if is_dynamo_compiling():
                 return function(*args, **kwargs)
             call = next(calls.numbers)
-            if (call not in wanted and call) or not (trace := self._trace_of(calls, name, call)):
+            is_left_out = calls.left_out_with and calls.left_out_with == rank_sources()
+            if is_left_out or (call not in wanted and call):
+                return function(*args, **kwargs)
+            if not (trace := self._trace_of(calls, name, call)):
                 return function(*args, **kwargs)
             with trace:
                 return function(*args, **kwargs)

@@ -100,7 +100,8 @@ def _group_box(group: Group, nodes: list[GraphNode], around: Group, most: int) -
         title += f" ({group.repeats} more like the first)"
     saved = _saved(nodes, inside)
     label = _label(title, contents, _shapes(nodes[inside[-1]]), _saves(saved))
-    return f'n{inside[0]} [label={label}, fillcolor="{_fill(saved, most)}", shape=box3d, style=filled];'
+    look = f'fillcolor="{_fill(saved, most)}", shape=box3d, style=filled, margin="0.15,0.1"'
+    return f"n{inside[0]} [label={label}, {look}];"
 
 
 def _relative(name: str, around: Group) -> str:

@@ -4,6 +4,8 @@ import os
 
 import torch.distributed as dist
 
+from stepscope.live.torch_private_capture import default_group_id
+
 # (rank, world size) as each launcher names them. The innermost launcher comes first: torchrun's
 # workers inherit the variables of the Slurm or MPI task that started torchrun.
 _LAUNCHER_VARIABLES = (
@@ -14,7 +16,6 @@ _LAUNCHER_VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("PMIX_RANK", "PMIX_SIZE"),
 )
-_groups = dist.group if dist.is_available() else None
 # The dictionary behind os.environ, whose own lookups take a microsecond.
 _environment = os.environ._data  # type: ignore[attr-defined]
 _RANK_KEY = os.environ.encodekey("RANK")
@@ -36,7 +37,7 @@ def world_size() -> int | None:
 
 def rank_sources() -> tuple[int, object]:
     """A value that changes when a program gives itself a new rank; far quicker than the rank."""
-    return id(_groups and _groups.WORLD), _environment.get(_RANK_KEY)
+    return default_group_id(), _environment.get(_RANK_KEY)
 
 
 def _from_launcher() -> tuple[int | None, int | None]:

@@ -26,31 +26,64 @@ ModuleFilter = str | type | tuple[type, ...] | Callable[[str, nn.Module], bool]
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _hook_keys = itertools.count(-1, -1)  # torch's own count up
 
-# By thread and name: the profiler's handle, and whether an NVTX range was pushed.
-_open_ranges: dict[tuple[int, str], list[tuple[object | None, bool]]] = {}
+# Noting a region's nodes for `graph` doubles its cost, so with no profiler it ends after a while.
+_NOTED_USES = 4096
+_MOST_NAMES = 10_000
+_no_longer_noted: dict["Region", int] = {}  # with the sequence number at which noting ended
 
 
 class Region:
-    """What `region` returns. It has no state, so one object serves every use of a name."""
+    """What `region` returns. One object serves every use of a name, on any thread."""
 
-    __slots__ = ("_name",)
+    __slots__ = ("_entries", "_name", "_uses_to_note")
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise UsageError('region takes a name, as in @stepscope.region("attention")')
         self._name = name
+        self._uses_to_note = _NOTED_USES
+        # By thread, for each time it is inside: the profiler's range, and whether NVTX has one.
+        self._entries: dict[int, list[tuple[object | None, bool]]] = {}
 
     def __enter__(self) -> None:
-        if not is_dynamo_compiling():
-            log.events.append((next_sequence_number(), self._name, True))
-            if profiler_is_running() or nsys_ranges.recording:
-                _open(self._name)
+        if is_dynamo_compiling():
+            return
+        if self._uses_to_note:
+            self._uses_to_note = max(self._uses_to_note - 1, 0)
+            if not self._uses_to_note:
+                _no_longer_noted[self] = next_sequence_number()
+            self._open()
+        elif profiler_is_running() or nsys_ranges.recording:
+            self._open()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if not is_dynamo_compiling():
-            log.events.append((next_sequence_number(), self._name, False))
-            if _open_ranges:
-                _close(self._name)
+        if self._entries:
+            self._close()
+
+    def _open(self, *_: object) -> None:
+        """Also a module's forward pre-hook, as `_close` is its forward hook."""
+        if is_dynamo_compiling():
+            return
+        log.events.append((next_sequence_number(), self._name, True))
+        handle = None
+        if profiler_is_running():
+            handle = torch_private_capture.open_user_range(recordable(self._name))
+        if pushed := nsys_ranges.recording:
+            backward_ranges.install()
+            nsys_ranges.push(self._name)
+        self._entries.setdefault(get_ident(), []).append((handle, pushed))
+
+    def _close(self, *_: object) -> None:
+        if is_dynamo_compiling() or not (entries := self._entries.get(thread := get_ident())):
+            return
+        handle, pushed = entries.pop()
+        if not entries:
+            del self._entries[thread]
+        if pushed:
+            nsys_ranges.pop()
+        if handle is not None:
+            torch_private_capture.close_user_range(handle)
+        log.events.append((next_sequence_number(), self._name, False))
 
     def __call__(self, function: Function) -> Function:
         name = self._name
@@ -74,7 +107,7 @@ class Region:
         return cast(Function, functools.wraps(function)(wrapper))
 
 
-_named = functools.lru_cache(maxsize=4096)(Region)
+_by_name: dict[str, Region] = {}
 
 
 def region(name: str) -> Region:
@@ -84,45 +117,23 @@ def region(name: str) -> Region:
     """
     if is_dynamo_compiling():  # the only kind of block within which a graph may still break
         return contextlib.nullcontext()  # type: ignore[return-value]
-    return _named(name)
+    try:
+        return _by_name[name]
+    except KeyError:
+        if len(_by_name) >= _MOST_NAMES:  # names such as f"batch {i}" never end
+            _by_name.clear()
+        return _by_name.setdefault(name, Region(name))
 
 
-def _open(name: str) -> None:
-    handle = None
-    if profiler_is_running():
-        handle = torch_private_capture.open_user_range(recordable(name))
-    if pushed := nsys_ranges.recording:
-        backward_ranges.install()
-        nsys_ranges.push(name)
-    _open_ranges.setdefault((get_ident(), name), []).append((handle, pushed))
-
-
-def _close(name: str) -> None:
-    key = (get_ident(), name)
-    if key not in _open_ranges:  # it opened before the recording began
-        return
-    handle, pushed = _open_ranges[key].pop()
-    if not _open_ranges[key]:
-        del _open_ranges[key]
-    if pushed:
-        nsys_ranges.pop()
-    if handle is not None:
-        torch_private_capture.close_user_range(handle)
-
-
-class _ModuleRegion:
-    """A region as a pair of forward hooks."""
-
-    def __init__(self, name: str) -> None:
-        self._region = Region(name)
-
-    def enter(self, module: nn.Module, inputs: object) -> None:
-        if not is_dynamo_compiling():
-            self._region.__enter__()
-
-    def exit(self, module: nn.Module, inputs: object, output: object) -> None:
-        if not is_dynamo_compiling():
-            self._region.__exit__(None, None, None)
+def resume_noting(newest: int) -> list[str]:
+    """Has all regions note their nodes again. Names those that had ceased before node `newest`."""
+    missed = []
+    while _no_longer_noted:
+        lapsed, number = _no_longer_noted.popitem()
+        lapsed._uses_to_note = _NOTED_USES
+        if number <= newest:
+            missed.append(lapsed._name)
+    return sorted(missed)
 
 
 class ModuleTags:
@@ -132,8 +143,8 @@ class ModuleTags:
         self._key = next(_hook_keys)
         self._modules = [module for _, module in modules]
         for name, module in modules:
-            tag = _ModuleRegion(name)
-            torch_private_capture.add_forward_hooks(module, self._key, tag.enter, tag.exit)
+            tag = Region(name)
+            torch_private_capture.add_forward_hooks(module, self._key, tag._open, tag._close)
 
     def remove(self) -> None:
         while self._modules:
@@ -209,7 +220,7 @@ for _function in (
     region,
     Region.__enter__,
     Region.__exit__,
-    _ModuleRegion.enter,
-    _ModuleRegion.exit,
+    Region._open,
+    Region._close,
 ):
     torch_private_capture.run_uncompiled(_function, with_callees=True)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
 _session_class = _profiler.profile
+_c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")  # absent from some builds
 
 
 def profiler_is_running() -> bool:
@@ -32,6 +33,11 @@ def profiler_is_warming_up() -> bool:
         and not session.profiling_start_time_ns
         for session in gc.get_referrers(_session_class)
     )
+
+
+def default_group_id() -> int:
+    """Changes when the default process group is set up or destroyed."""
+    return id(_c10d and _c10d._world._default_pg)
 
 
 def open_user_range(name: str) -> object:
