@@ -16,8 +16,8 @@ from lightning.fabric.utilities.throughput import Throughput
 
 import stepscope
 
-STEPS = 20_000
-ROUNDS = 9
+STEPS = 5_000
+ROUNDS = 30
 BATCH = {name: torch.ones(8, 128).long() for name in ("input_ids", "attention_mask", "labels")}
 
 

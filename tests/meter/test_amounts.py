@@ -43,6 +43,7 @@ def amounts_of(monkeypatch):
         (UserDict(inputs={"input_ids": IDS}), (4, 64, 512)),
         ([{"input_ids": IDS}, {"input_ids": IDS[:2, :8]}], (6, 80, 640)),
         ({"input_ids": IDS.flatten()}, (None, 64, 512)),
+        ((IDS, IDS.numpy()), (4, 64, 1024)),
         (Pair(IMAGES, LABELS), (4, None, 3104)),
         ((IMAGES, IDS), (4, None, 3584)),
         (Example(IMAGES, IDS), (4, 64, 3584)),

@@ -249,6 +249,17 @@ def test_an_exception_passes_through_and_its_step_is_not_timed(host, failing_ste
     assert (meter.summary()["timed_steps"], meter.summary()["step_time_ms"]) == (5, 10)
 
 
+def test_a_report_that_is_due_at_an_exception_comes_before_the_next_step():
+    reports = []
+    meter = Meter(log=reports.append, log_every=1)
+    with pytest.raises(KeyError), meter.step():
+        raise KeyError
+    assert reports == []
+    with meter.step():
+        assert len(reports) == 1
+    assert len(reports) == 2
+
+
 def test_a_disabled_meter_does_nothing(tmp_path):
     callbacks = len(gc.callbacks)
     meter = Meter(tmp_path / "none", log=pytest.fail, log_every=1, enabled=False)

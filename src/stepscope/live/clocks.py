@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -17,7 +17,7 @@ class Mark(Protocol):
 
     def query(self) -> bool: ...
     def synchronize(self) -> None: ...
-    def elapsed_time(self, end_event: "Mark", /) -> float: ...
+    def elapsed_time(self, end_event: Any, /) -> float: ...
 
 
 def between(start: Mark, end: Mark) -> int:
@@ -26,8 +26,8 @@ def between(start: Mark, end: Mark) -> int:
 
 
 def mark_on(index: int) -> Mark:
-    event: Mark = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(index))  # type: ignore[attr-defined]
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(index))
     return event
 
 

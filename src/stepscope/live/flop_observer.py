@@ -44,7 +44,7 @@ class Observer(torch_private.DispatchMode):
         return True  # otherwise torch.compile falls back to eager, and stays there
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tally = Tally()
         self.paused = False
         self._custom_functions: dict[type, bool] = {}  # whether each still looks like hidden work
@@ -67,7 +67,7 @@ class Observer(torch_private.DispatchMode):
         torch.cuda.CUDAGraph.replay = self._replay  # type: ignore[method-assign]
         hidden = self.tally.hidden
         hidden.update(each.__name__ for each, heavy in self._custom_functions.items() if heavy)
-        if self.tally.operators and torch_private.inductor_generated_matmuls():
+        if torch_private.inductor_generated_matmuls():
             hidden.add("kernels that torch.compile generated")
         return self.tally
 

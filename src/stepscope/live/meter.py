@@ -90,7 +90,7 @@ class Meter:
             listener()
         self._recorder = Recorder(options)
         # Unlike atexit, this also runs when a forked trainer ends, and never in a loader's worker.
-        self._close = Finalize(self, self._recorder.close, exitpriority=0)
+        Finalize(self, self._recorder.close, exitpriority=0)
 
     def step(
         self,
@@ -146,7 +146,7 @@ class Meter:
     def close(self) -> None:
         """Writes the last steps now, rather than when the meter is dropped or the process ends."""
         if self._recorder:
-            self._close()
+            self._recorder.close()
 
 
 class Batches(Generic[Batch]):

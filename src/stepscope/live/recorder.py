@@ -127,16 +127,17 @@ class Recorder:
             record.excluded = "failed"
         elif self._plan.capture and steps_tile(self._recent):
             self._end_window_if_over()  # this may be the loop's last step
-        if steps == self._report_at:
-            self._report_at += self._options.log_every
-            if not failure:  # a report could raise over the user's exception
-                self._ledger.report(steps, self._options.first_step + steps)
+        if steps >= self._report_at:
+            if failure:  # a report could raise over the user's exception: the next step makes it
+                self._special_at = steps
+            else:
+                self._report()
 
     def end_step(self, failed: bool = False) -> None:
         self.__exit__(failed, None, None)
 
     def begin_wait(self, starts_step: bool = True) -> None:
-        """Waits in a pause or on another thread hold up no step; of nested ones the first counts."""
+        """Waits in a pause or on another thread hold up no step. Nested ones count once."""
         if self._pause_depth or self._wait_start is not None or self._closed:
             return
         if self._thread != get_ident() and self._thread is not None:
@@ -268,6 +269,8 @@ class Recorder:
             clocks.refuse_xla()
             self._ledger.start()
             self._gc.start()
+        if self._steps >= self._report_at:  # other ranks may be waiting in its collective
+            self._report()
         if self._device is None:  # models often move to the GPU after the meter is made
             self._device = self._ledger.device = clocks.find_device()
         plan, number = self._plan, self._options.first_step + self._steps
@@ -283,6 +286,10 @@ class Recorder:
         if mark:
             record.more().start_mark = mark
         return record
+
+    def _report(self) -> None:
+        self._report_at += self._options.log_every
+        self._ledger.report(self._steps, self._options.first_step + self._steps)
 
     def _end_count(self, observer: Observer, record: StepRecord, failed: bool) -> None:
         self._observer = None
