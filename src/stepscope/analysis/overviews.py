@@ -1,4 +1,4 @@
-"""All steps of all ranks, thinned to bars and heat maps in which an outlier stays visible."""
+"""Whole runs, thinned to charts in which an outlier stays visible."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,12 +10,15 @@ from stepscope.analysis.breakdown import PARTS
 from stepscope.analysis.job import Job
 from stepscope.analysis.meter import timed_steps
 from stepscope.analysis.ranks import stack
+from stepscope.analysis.roofline.rates import combine, with_peaks
 from stepscope.trace.meter_schema import MeterLog
 
 _BARS = 128
 _ROWS = 64
 _COLUMNS = 100
 _HIGHEST = 5
+_DOTS = 200
+_ROOFS = 3
 _OWN_TIME = pl.col("time") - pl.col("communication").fill_null(0)
 _METERED = {"input": "input_ns", "gc": "gc_ns", "cpu": "cpu_ns", "time": "time_ns"}
 
@@ -79,7 +82,9 @@ def _metered_maps(logs: list[MeterLog]) -> list[dict[str, Any]]:
     if len({log.rank for log, frame in zip(logs, frames, strict=True) if len(frame)}) < 2:
         return []
     numbers = pl.concat([frame["step"] for frame in frames])
-    return _maps("meter", frames, numbers, list(_METERED))
+    # A thread that waits for a GPU spins, so there its CPU time says nothing.
+    measures = [name for name in _METERED if name != "cpu" or logs[0].device is None]
+    return _maps("meter", frames, numbers, measures)
 
 
 def _maps(
@@ -130,6 +135,28 @@ def _width(count: int, most: int) -> int:
 def _stretches(numbers: pl.Series, width: int) -> list[tuple[int, int]]:
     every = numbers.to_list()
     return [(every[i], every[min(i + width, len(every)) - 1]) for i in range(0, len(every), width)]
+
+
+def roofline(job: Job) -> dict[str, Any] | None:
+    """The longest operators by FLOPs a byte and FLOP/s, and their devices' limits if known."""
+    if not job.ranks or (parts := job.table_parts("roofline")).is_empty():
+        return None
+    rows = combine(parts).filter(pl.col("flops_per_s") > 0, pl.col("bytes") > 0)
+    if rows.is_empty():
+        return None
+    dots = largest_rows(rows, "total_ms", _DOTS).select(
+        pl.col("name", "shapes").cast(pl.String).str.head(160),
+        *("dtype", "total_ms", "flops_per_s", "limit", "limit_share"),
+        intensity=pl.col("flops") / pl.col("bytes"),
+    )
+    roofs = (
+        with_peaks(parts)
+        .drop_nulls(["peak", "bandwidth"])
+        .group_by("peak", "bandwidth")
+        .agg(pl.col("ns").sum(), dtypes=pl.col("dtype").drop_nulls().unique().sort())
+        .sort("ns", "peak", descending=True)
+    )
+    return {"dots": dots.to_dicts(), "roofs": roofs[:_ROOFS].to_dicts(), "count": len(rows)}
 
 
 def largest_rows(table: pl.DataFrame, column: str, most: int) -> pl.DataFrame:

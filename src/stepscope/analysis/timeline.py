@@ -32,9 +32,9 @@ _UNNAMED = "(name left out)"
 class _Names:
     """Numbers the names, until they have used up their room."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
         self.numbers = {_UNNAMED: 0, _MERGED: 1}
-        self._room = _NAME_CHARACTERS
+        self._room = room
 
     def number(self, name: str) -> int:
         if name not in self.numbers and self._room > 0:
@@ -66,14 +66,15 @@ def timeline(
     excerpts: Mapping[int, Excerpt],
     path: pl.DataFrame | None,
     findings: list[dict[str, Any]],
+    sharers: int = 1,
 ) -> dict[str, Any] | None:
-    """`path` is the critical path of the same excerpts, and `findings` are the report's."""
+    """`path` is the excerpts' critical path; `sharers` is how many timelines the page has."""
     steps = _shown_steps(job, excerpts)
     if not steps:
         return None
-    names, views = _Names(), []
+    names, views = _Names(_NAME_CHARACTERS // sharers), []
     for label, number in steps.items():
-        windows = _windows(job, excerpts, number, len(steps))
+        windows = _windows(job, excerpts, number, len(steps) * sharers)
         ranks = [
             {"rank": rank, **_rank_view(excerpts[rank], window, _path_of(path, rank), names)}
             for rank, window in windows.items()
@@ -83,6 +84,7 @@ def timeline(
         "views": views,
         "names": names.labels(),
         "has_path": path is not None,
+        "length": max(rank["end"] for rank in views[0]["ranks"]),
         "rank_count": len(job.ranks),
         "evidence": [_evidence(finding, views, names) for finding in findings],
     }
@@ -102,7 +104,7 @@ def _shown_steps(job: Job, excerpts: Mapping[int, Excerpt]) -> dict[str, int]:
 
 
 def _windows(
-    job: Job, excerpts: Mapping[int, Excerpt], number: int, step_count: int
+    job: Job, excerpts: Mapping[int, Excerpt], number: int, sharers: int
 ) -> dict[int, _Window]:
     """Ranks that share collectives are on one clock; any other begins at 0."""
     spans = {}
@@ -119,7 +121,7 @@ def _windows(
     if max(delays.values(), default=0) > max(end - start for start, end in spans.values()):
         delays = {}  # these steps have one number, but did not run together
     return {
-        rank: _Window(start, end, start - delays.get(rank, 0), len(spans) * step_count)
+        rank: _Window(start, end, start - delays.get(rank, 0), len(spans) * sharers)
         for rank, (start, end) in spans.items()
     }
 
@@ -254,7 +256,7 @@ def _evidence(
     cause = details.get("cause") or kind
     wanted = [
         place["name"]
-        for level in ("operator", "range", "line", "work")
+        for level in ("operator", "operators", "range", "line", "work")
         for place in details.get(level, [])[:2]
     ]
     if cause == "gc":
@@ -265,4 +267,10 @@ def _evidence(
     has_part = bool(shown) and part in shown["parts"]
     if not lit and (cause == "gc" or not (has_part or kind in ("straggler", "uneven_steps"))):
         return None
-    return {"view": view, "rank": ranks[0], "part": part if has_part else None, "names": lit}
+    return {
+        "view": view,
+        "rank": ranks[0],
+        "part": part if has_part else None,
+        "names": lit,
+        "only_in_part": has_part and kind != "sync",  # a sync's cost comes after it
+    }

@@ -5,7 +5,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepscope.analysis import meter, overviews
+import polars as pl
+
+from stepscope.analysis import memory, meter, overviews
+from stepscope.analysis.diff import LISTINGS
+from stepscope.analysis.job import Job
 from stepscope.analysis.replay.changes import Change
 from stepscope.analysis.replay.critical_path import critical_path
 from stepscope.analysis.replay.predictions import whatif_document
@@ -16,54 +20,94 @@ from stepscope.render.html import render_page
 if TYPE_CHECKING:
     from stepscope.pipeline.run import Run
 
-_TABLES = ("regions", "operators", "kernels", "collectives")
+_TABLES = ("regions", "operators", "kernels", "collectives", "memory", "roofline")
 _ROWS = 400
-_FRAME_FOLDER = re.compile(r"(?<![\w./])/(?:[^/\s]+/)+(?=[^/\s]+\.py\(\d)")
+_FRAME_FOLDER = re.compile(r"(?<![\w./<])/(?:[\w.+@~-]+/)+(?=[\w.-]+\.py\(\d)")
 
 
 def report_page(run: "Run", report: dict[str, Any]) -> str:
     """`report` is the run's own, made with whatever options the user gave."""
     job, replay = run._job, run._quick_replay
-    logs, _ = meter.select(run._logs)
     content = {
-        **_shared_content(run, report),
+        **_run_content(run, report, pages=1),
+        "warnings": _without_folders(report["warnings"], _sources(run)),
         "rank_bars": overviews.rank_bars(job),
-        "curves": meter.curves(logs),
-        "heat_maps": overviews.heat_maps(job, logs),
-        "tables": {name: _table(run, name) for name in _TABLES} if job.ranks else {},
+        "heat_maps": overviews.heat_maps(job, run._logs),
+        "tables": {name: _table(run, name) for name in _TABLES},
+        "memory": _memory(job),
+        "roofline": overviews.roofline(job),
         "whatif": whatif_document(job, replay, Change()) if replay else None,
     }
-    return _FRAME_FOLDER.sub("", render_page("report.html", content))
+    return _render("report.html", content)
 
 
-def _shared_content(run: "Run", report: dict[str, Any]) -> dict[str, Any]:
-    sources = [c.identity.source for rank in run._job.ranks for c in rank.captures]
-    sources += [log.source for log in run._logs]
+def diff_page(before: "Run", after: "Run", diff: dict[str, Any]) -> str:
+    """`diff` is the document of `diff --json` for these runs."""
+    listings = {name: pl.DataFrame(diff[name] or [], infer_schema_length=None) for name in LISTINGS}
+    content = {
+        "diff": diff,
+        "before": _run_content(before, before.report(), pages=2),
+        "after": _run_content(after, after.report(), pages=2),
+        "warnings": _without_folders(diff["warnings"], _sources(before) + _sources(after)),
+        "tables": {name: _rows(table[:_ROWS], len(table)) for name, table in listings.items()},
+    }
+    return _render("diff.html", content)
+
+
+def _render(template: str, content: dict[str, Any]) -> str:
+    return _FRAME_FOLDER.sub("", render_page(template, content))
+
+
+def _run_content(run: "Run", report: dict[str, Any], pages: int) -> dict[str, Any]:
+    job = run._job
+    # Beside metered steps, the trace of a profiled function is no evidence for their findings.
+    findings = report["findings"] if report["function"] == job.function else []
     return {
-        "title": _title(sources),
-        "report": {**report, "warnings": _without_folders(report["warnings"], sources)},
-        "has_device": run._job.has_device,
-        "step_bars": overviews.step_bars(run._job),
-        "timeline": _timeline(run, report["findings"]),
+        "title": _title(_sources(run)),
+        "report": report,
+        "function": job.function,
+        "has_device": job.has_device,
+        "has_markers": any(rank.marker for rank in job.ranks),
+        "step_bars": overviews.step_bars(job),
+        "curves": meter.curves(run._logs),
+        "timeline": _timeline(run, findings, pages),
     }
 
 
-def _timeline(run: "Run", findings: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _timeline(run: "Run", findings: list[dict[str, Any]], pages: int) -> dict[str, Any] | None:
     if replay := run._quick_replay:
         excerpts = {rank.model.rank: rank.model.excerpt for rank in replay.ranks}
-        return timeline(run._job, excerpts, critical_path(replay), findings)
-    return timeline(run._job, run._excerpts(choose(run._job, work_budget=1)), None, findings)
+        return timeline(run._job, excerpts, critical_path(replay), findings, pages)
+    excerpts = run._excerpts(choose(run._job, work_budget=1))
+    return timeline(run._job, excerpts, None, findings, pages)
 
 
 def _table(run: "Run", name: str) -> dict[str, Any]:
-    table = run.table(name)
-    shown = overviews.largest_rows(table, "total_ms", _ROWS) if name == "regions" else table[:_ROWS]
+    table = run.table(name) if run._job.ranks else pl.DataFrame()
+    if name == "regions" and len(table):
+        return _rows(overviews.largest_rows(table, "total_ms", _ROWS), len(table))
+    hidden = memory.CAPTION_COLUMNS if name == "memory" else ()
+    return _rows(table[:_ROWS].drop(hidden, strict=False), len(table))
+
+
+def _rows(shown: pl.DataFrame, count: int) -> dict[str, Any]:
     known = [column.name for column in shown if column.count()]
-    return {"columns": known, "rows": shown.to_dicts(), "count": len(table)}
+    return {"columns": known, "rows": shown.to_dicts(), "count": count}
+
+
+def _memory(job: Job) -> dict[str, Any] | None:
+    if not job.ranks or not (peak := memory.overview(parts := job.table_parts("memory"))):
+        return None
+    return {**peak, "curve": memory.curve(parts).to_dict(as_series=False)}
+
+
+def _sources(run: "Run") -> list[str]:
+    traces = [capture.identity.source for rank in run._job.ranks for capture in rank.captures]
+    return traces + [log.source for log in run._logs] or [str(path) for path in run._inputs]
 
 
 def _title(sources: list[str]) -> str:
-    """The name of the one file, or of the folder that holds them all."""
+    """The name of the folder that holds the files, or of the only one."""
     return Path(os.path.commonpath([Path(source).absolute() for source in sources])).name
 
 

@@ -1,4 +1,4 @@
-// Stacked bars and curves.
+// Stacked bars, curves and the roofline.
 
 charts.bars = (host, data) => () => {
   const plot = new Plot(host, 200);
@@ -26,7 +26,7 @@ charts.bars = (host, data) => () => {
 
 charts.lines = (host, data) => () => {
   const plot = new Plot(host, data.height ?? 160);
-  const y = plot.valueAxis(highest(data.lines.map((line) => highest(line.values))), data.unit);
+  const y = plot.valueAxis(data.most ?? highest(data.lines.map((line) => highest(line.values))), data.unit);
   const [first, last] = [data.x[0], data.x.at(-1)];
   const x = (value) => plot.left + ((value - first) / (last - first || 1)) * (plot.right - plot.left);
   for (const value of ticks(first, last, (plot.right - plot.left) / 90, +(data.x_unit === "step"))) {
@@ -36,7 +36,8 @@ charts.lines = (host, data) => () => {
     const moves = values.map((value, i) => {
       if (value === null) return "";
       const point = `${x(data.x[i]).toFixed(1)},${y(value).toFixed(1)}`;
-      return i && values[i - 1] !== null ? `L${point}` : `M${point}h0`;
+      if (!i || values[i - 1] === null) return `M${point}h0`;
+      return data.holds ? `H${point.replace(",", "V")}` : `L${point}`;
     });
     plot.add("path", { class: "line", d: moves.join(""), stroke: `var(--${colour})` });
   }
@@ -49,4 +50,40 @@ charts.lines = (host, data) => () => {
       .filter((line) => line.values[index] !== null)
       .map((line) => [line.label, quantity(line.values[index], data.unit), line.colour]),
   }));
+};
+
+const LIMIT_COLOURS = { compute: "compute", memory: "copy" };
+
+charts.roofline = (host, { dots, roofs }) => () => {
+  const plot = new Plot(host, 340, { left: 86, bottom: 40 });
+  const decades = (values) => [Math.floor(Math.log10(Math.min(...values) / 1.2)), Math.ceil(Math.log10(Math.max(...values) * 1.2))];
+  const [left, right] = decades([...dots.map((dot) => dot.intensity), ...roofs.map((roof) => (2 * roof.peak) / roof.bandwidth)]);
+  const [low, high] = decades([...dots.map((dot) => dot.flops_per_s), ...roofs.map((roof) => roof.peak)]);
+  const x = (value) => plot.left + ((Math.log10(value) - left) / (right - left)) * (plot.right - plot.left);
+  const y = (value) => plot.bottom - ((Math.log10(value) - low) / (high - low)) * (plot.bottom - plot.top);
+  for (const power of ticks(low, high, 8, 1)) plot.rule(y(10 ** power), amount(10 ** power, "FLOP/s"));
+  for (const power of ticks(left, right, (plot.right - plot.left) / 50, 1)) {
+    plot.label(x(10 ** power), plot.bottom + 15, amount(10 ** power, ""));
+  }
+  plot.label((plot.left + plot.right) / 2, plot.bottom + 34, "FLOPs a byte");
+  for (const { peak, bandwidth, dtypes } of roofs) {
+    const first = Math.max(10 ** left, 10 ** low / bandwidth);
+    const d = `M${x(first)},${y(Math.min(first * bandwidth, peak))}L${x(peak / bandwidth)},${y(peak)}H${plot.right}`;
+    plot.add("path", { class: "line", d, stroke: "var(--muted)" });
+    plot.label(plot.right, y(peak) - 5, `${dtypes.join(", ")} peak ${amount(peak, "FLOP/s")}`, "end");
+  }
+  const longest = highest(dots.map((dot) => dot.total_ms));
+  const circles = dots.map((dot) => ({
+    cx: x(dot.intensity), cy: y(dot.flops_per_s), r: 3 + 12 * Math.sqrt(dot.total_ms / longest),
+    class: "dot", fill: `var(--${LIMIT_COLOURS[dot.limit] ?? "other"})`,
+  }));
+  circles.forEach((circle) => plot.add("circle", circle));
+  const find = (atX, atY) => circles.findLastIndex(({ cx, cy, r }) => Math.hypot(cx - atX, cy - atY) <= r + 2);
+  plot.inspect(dots.length, find, (index) => {
+    const [dot, { cx, cy, r }] = [dots[index], circles[index]];
+    const rows = [["time", duration(dot.total_ms)], ["rate", amount(dot.flops_per_s, "FLOP/s")]];
+    if (dot.limit_share !== null) rows.push([`of the ${dot.limit} limit`, quantity(dot.limit_share, "%")]);
+    if (dot.shapes) rows.push([`${dot.shapes} ${dot.dtype ?? ""}`]);
+    return { box: [cx - r, cy - r, 2 * r, 2 * r], title: dot.name, rows };
+  });
 };

@@ -43,6 +43,13 @@ function coverage(band, from, to, count) {
   });
 }
 
+/** Whether a part of a band has any time within an event. */
+function touches(band, part, { start, end }) {
+  const cuts = (band.cuts ??= runningSum(band.advance));
+  const first = Math.max(firstWhere(cuts.length, (i) => cuts[i] > start) - 1, 0);
+  return band.parts[part]?.slice(first, firstWhere(cuts.length, (i) => cuts[i] >= end)).some(Boolean);
+}
+
 /** A canvas cannot resolve the theme's colours itself. */
 function themeColours() {
   const known = {};
@@ -125,16 +132,16 @@ class Painter {
     shares?.forEach((share, x) => share && this.box(this.left + x, y, 1, height, colour, alpha * Math.min(share, 1)));
   }
 
-  /** `lit` is null, or says which events stand out. */
+  /** `lit` is null, or the set of events that stand out. */
   row(events, y, names, lit) {
     for (let i = firstWhere(events.length, (i) => events[i].end > this.from); i < events.length; i++) {
       const event = events[i];
       if (event.start >= this.to) break;
       const x = Math.max(this.x(event.start), this.left);
       const width = Math.min(this.x(event.end), this.right) - x;
-      const isLit = lit?.(event);
+      const isLit = lit?.has(event);
       const isPlain = !(event.kind in BRIGHT);
-      const alpha = lit && !isLit ? 0.35 : 1;
+      const alpha = lit && !isLit ? 0.45 : 1;
       const drawn = width > 4 ? width - 1 : Math.max(width, isLit ? 1.5 : 0.3);
       this.box(x, y, drawn, ROW - 1, isLit && isPlain ? "accent" : event.kind, alpha);
       if (width < 28) continue;

@@ -20,7 +20,7 @@ class Timeline {
     const view = this.data.views[viewIndex];
     if (view !== this.view) {
       this.view = view;
-      this.length = Math.max(highest(view.ranks.map((rank) => rank.end)), NARROWEST_NS);
+      this.length = highest([...view.ranks.map((rank) => rank.end), this.data.length, NARROWEST_NS]);
       [this.from, this.to] = [0, this.length];
       this.control.rank.replaceChildren(...view.ranks.map(({ rank }) => new Option(`rank ${rank}`, rank)));
     }
@@ -45,12 +45,13 @@ class Timeline {
     this.height = y;
   }
 
-  /** `lit` is null, or {text, names, part}: what stands out, and why. */
+  /** `lit` is null, or {text, names, part, only_in_part}: what stands out, and why. */
   light(lit) {
     this.lit = lit;
     this.banner.hidden = !lit;
     const events = lit ? this.lanes.flatMap(({ rows }) => rows.flat()) : [];
-    this.matches = events.filter((event) => lit.names.has(event.name));
+    const isInPart = (event) => !lit.only_in_part || (this.rank.parts && touches(this.rank.parts, lit.part, event));
+    this.matches = events.filter((event) => lit.names.has(event.name) && isInPart(event));
     this.matches.sort((a, b) => b.end - b.start - (a.end - a.start));
     this.visited = 0;
     this.control.next.hidden = !this.matches.length;
@@ -61,16 +62,15 @@ class Timeline {
   }
 
   showEvidence(index, text) {
-    const { view, rank, part, names } = this.data.evidence[index];
+    const { view, rank, names, ...rest } = this.data.evidence[index];
     this.search.value = "";
     this.view = null;
-    this.lit = { text, part, names: new Set(names) };
+    this.lit = { ...rest, text, names: new Set(names) };
     this.select(view, rank);
     if (names.length && !this.matches.length) {
       this.control.frames.checked = true;
       this.select(view, rank);
     }
-    this.canvas.focus({ preventScroll: true });
   }
 
   find(query) {
@@ -103,7 +103,8 @@ class Timeline {
   draw(selection) {
     if (!this.canvas.clientWidth) return;
     const paint = (this.painter = new Painter(this.canvas, this.height, this.from, this.to));
-    const { part, names } = this.lit ?? {};
+    const part = this.lit?.part;
+    const marked = this.matches.length ? new Set(this.matches) : null;
     const top = this.lanes[0]?.y ?? this.height;
     paint.ruler();
     for (const { rank, y, height } of this.strips) {
@@ -114,16 +115,16 @@ class Timeline {
       else paint.text("no breakdown: the device's work is not in the file", paint.left + 4, y + height / 2, paint.columns, paint.colour("muted"));
       paint.shade(rank.path, "path", y + height + 1, PATH, "ink", 1);
     }
-    if (part) paint.shade(this.rank.parts, part, top - 4, this.height - top, part, 0.16);
+    if (part && this.rank.parts) paint.shade(this.rank.parts, part, top - 4, this.height - top, part, 0.16);
     for (const { lane, rows, y, height } of this.lanes) {
       paint.box(0, y - 4, paint.right, 1, "rule");
       paint.label(lane.label, y);
-      rows.forEach((row, depth) => paint.row(row, y + depth * ROW, this.data.names, names?.size ? (event) => names.has(event.name) : null));
+      rows.forEach((row, depth) => paint.row(row, y + depth * ROW, this.data.names, marked));
       paint.shade(lane.path, "path", y + height, PATH, "ink", 1);
     }
     if (selection) paint.box(selection[0], 0, selection[1] - selection[0], this.height, "accent", 0.2);
     const whole = this.to - this.from < this.length ? ` of ${duration(this.length / 1e6)}` : "";
-    this.control.range.value = `step ${this.view.step}: ${duration((this.to - this.from) / 1e6)}${whole}`;
+    this.control.range.value = `${duration((this.to - this.from) / 1e6)}${whole} in view`;
   }
 
   stripAt(y) {
