@@ -12,6 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+_Found = dict[int, list[tuple[Ints, Ints, Ints]]]  # by tag: each round's owners, values and ends
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _PADDING = bytes(24)  # a tag and a value can be read past the end, before the check that fails
 _MOST_FIELDS = 100_000
@@ -103,9 +104,8 @@ class Messages:
         parts = [(np.zeros(0, np.int64),) * 3, *self._fields.get(number << 3 | wire_type, [])]
         return Field(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _scan(self, at: Ints, limits: Ints) -> dict[int, list[tuple[Ints, Ints, Ints]]]:
-        """By tag: the owners, values and ends that each round found."""
-        fields = defaultdict(list)
+    def _scan(self, at: Ints, limits: Ints) -> _Found:
+        fields: _Found = defaultdict(list)
         owners = np.arange(len(at), dtype=np.int64)
         for _ in range(_MOST_FIELDS):
             if not (more := at < limits).any():
