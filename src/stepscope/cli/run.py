@@ -21,7 +21,12 @@ class Profiler(StrEnum):
 
 
 def run(
-    program: Annotated[list[str] | None, Argument(metavar="-- SCRIPT ARGS...")] = None,
+    program: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="-- SCRIPT ARGS", help="A script, -m MODULE or a command, then its arguments."
+        ),
+    ] = None,
     module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder. Default: in ./stepscope-runs/.")
