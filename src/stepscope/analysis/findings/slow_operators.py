@@ -23,6 +23,7 @@ _SLOWER = {"fp32": 1.5, "unaligned": 1.4, "unknown": 2.5}  # times the attainabl
 _LAYOUT_SHARE = 0.15
 _SHARED_SHARE = 0.25  # beyond this, other work on the device may be why it is slow
 _XLA_MATMUL = re.compile(r"convolution|dot|gemm")
+_DIAGNOSIS = {"reason": pl.String(), "fix": pl.String(), "factor": pl.Float64()}
 
 _MESSAGES = {
     "fp32": "Large operators run in fp32, off the tensor cores, for {time}.",
@@ -38,7 +39,11 @@ _FIXES = {
     "bf16": "Train under torch.autocast in bf16.",
     "fp16": "Train under torch.autocast in fp16, with a GradScaler.",
     "unaligned": "Pad that size to a multiple of 64, as is usual for a vocabulary.",
-    "layout": "Move the model and its inputs to memory_format=torch.channels_last.",
+    "layout": (
+        "Move the model and its inputs to memory_format=torch.channels_last; on ROCm, also set "
+        "PYTORCH_MIOPEN_SUGGEST_NHWC=1."
+    ),
+    "xla": "Use bf16 at the default matmul precision, and sizes that are multiples of 128.",
     "unknown": (
         "Time those shapes alone. If they are quick there, check the device's clocks and who else "
         "uses it; if not, try autotuning or another precision."
@@ -62,16 +67,18 @@ def find_slow_operators(parts: pl.DataFrame, step_ms: float) -> list[Finding]:
     keys = [*KEYS, "device", "peak", "bandwidth"]
     shapes = add_up(rows, keys).filter(pl.col("ns") >= _LARGE_NS * pl.col("count"))
     slow = [row | vars(found) for row in shapes.iter_rows(named=True) if (found := _diagnose(row))]
-    schema = {**rows.select(keys).schema, "reason": pl.String, "fix": pl.String, "factor": float}
+    if not slow:
+        return []
+    schema = {**rows.select(keys).schema, **_DIAGNOSIS}
     rows = rows.join(pl.DataFrame(slow, schema=schema), on=keys, how="left", nulls_equal=True)
     findings = (_finding(reason, rows, step_ms) for reason in _MESSAGES)
     return [finding for finding in findings if finding]
 
 
 def _diagnose(row: dict[str, Any]) -> _Diagnosis | None:
-    family = "matmul" if row["shapes"] is None else row["family"]
-    if row["shapes"] is None and not _XLA_MATMUL.search(row["family"] or ""):
-        return None
+    # A TPU runs matmuls as convolutions, and names them so.
+    is_xla = row["shapes"] is None and bool(_XLA_MATMUL.search(row["family"] or ""))
+    family = "convolution" if is_xla else row["family"]
     if family not in _ATTAINABLE or row["bytes"] is None:
         return None
 
@@ -81,6 +88,8 @@ def _diagnose(row: dict[str, Any]) -> _Diagnosis | None:
         factor = (1e9 * max(arithmetic, traffic) + _CALL_NS * row["count"]) / row["ns"]
         return _Diagnosis(reason, _FIXES[fix], factor) if factor * _SLOWER[reason] <= 1 else None
 
+    if is_xla:
+        return judged("unknown", "xla", row["peak"])
     smallest = row["smallest"] or 0
     is_wide = smallest >= _SMALLEST_PADDED
     if row["is_plain_fp32"] and is_wide and (faster := _tensor_core_dtype(row)):
@@ -91,9 +100,7 @@ def _diagnose(row: dict[str, Any]) -> _Diagnosis | None:
         return None
     if row["unaligned"] and is_wide and row["dtype"] != "fp32":
         return judged("unaligned", "unaligned", row["peak"])
-    if row["shapes"] is None or smallest >= _LARGE_SIZE:
-        return judged("unknown", "unknown", row["peak"])
-    return None
+    return judged("unknown", "unknown", row["peak"]) if smallest >= _LARGE_SIZE else None
 
 
 def _tensor_core_dtype(row: dict[str, Any]) -> tuple[str, float] | None:

@@ -20,6 +20,8 @@ _FIGURES: Schema = {
     "step": pl.Int64(),
     "time_in_step_ms": pl.Float64(),
     "time_ms": pl.Float64(),
+    "peak_operator": pl.String(),
+    "peak_region": pl.String(),
     "matched_by": pl.String(),
 }
 CAPTION_COLUMNS = tuple(_FIGURES)  # the same in every row of the table
@@ -27,7 +29,9 @@ CAPTION_COLUMNS = tuple(_FIGURES)  # the same in every row of the table
 
 def combine(parts: pl.DataFrame) -> pl.DataFrame:
     part = _highest(parts)
-    figures = _figures(part) if part else dict.fromkeys(_FIGURES)
+    figures = dict.fromkeys(_FIGURES)
+    if part:
+        figures |= _figures(part) | {f"peak_{key}": part[key] for key in ("operator", "region")}
     rows = pl.DataFrame([*part["alive"], *_earlier(part)] if part else [], schema=OWNER)
     return rows.sort("bytes", descending=True, nulls_last=True, maintain_order=True).with_columns(
         pl.col("operator").fill_null(NO_OPERATOR),

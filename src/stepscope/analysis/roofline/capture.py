@@ -9,6 +9,7 @@ from stepscope.analysis.breakdown import split_time
 from stepscope.analysis.roofline.calls import find_calls
 from stepscope.analysis.roofline.costs import Cost
 from stepscope.analysis.roofline.inputs import (
+    ALIGNED_KERNEL,
     ITEM_BYTES,
     KERNEL_DTYPES,
     LAYOUT_KERNEL,
@@ -62,6 +63,7 @@ _ALIGNMENT_BYTES = 16
 
 def of_capture(trace: Trace, steps: Steps) -> pl.DataFrame:
     has_shapes = trace.host["shapes"].null_count() < len(trace.host)
+    compute_ns: int | None
     if trace.device["flops"].null_count() < len(trace.device):
         rows, compute_ns = _xla_operators(trace, steps)
     elif has_shapes and (found := find_calls(trace.host))[1]:
@@ -132,6 +134,7 @@ def _xla_operators(trace: Trace, steps: Steps) -> tuple[pl.DataFrame, int]:
         .agg(
             pl.col("ns", "shared_ns").sum(),
             count=pl.len(),
+            layout_ns=pl.lit(0),
             flops=flops.sum(),
             bytes=pl.col("bytes").cast(pl.Float64).sum().replace(0, None),
             step_flops=flops.filter("in_steps").sum(),
@@ -148,11 +151,12 @@ def _torch_operators(
     calls = trace.host.select("name", "start", "end", "thread")[rows].with_columns(
         signature=signatures[rows], in_steps=steps.on_host.holds(ints(trace.host, "start")[rows])
     )
+    compute_ns: int | None
     if len(trace.device):
         calls, compute_ns = _timed_on_device(trace, steps, calls, rows)
     else:
         calls, compute_ns = _timed_on_host(trace, steps, calls)
-    totals = calls.group_by("name", "signature", "kernel_dtype").agg(
+    totals = calls.group_by("name", "signature", "kernel_dtype", "is_aligned").agg(
         pl.col("ns", "layout_ns", "shared_ns").sum(),
         count=pl.len(),
         step_count=pl.col("in_steps").sum(),
@@ -171,29 +175,42 @@ def _timed_on_device(
     numbers = np.full(len(host), -1)
     numbers[rows] = np.arange(len(rows))
     call_of_row = follow(numbers, innermost(ints(host, "parent"), numbers >= 0))
-    launches = ints(device, "launch")
-    owners = follow(call_of_row, launches)
+    owners = follow(call_of_row, ints(device, "launch"))
     times, in_steps = _compute_work(trace, steps)
-    dtypes = np.zeros(len(rows) + 1, np.int64)
-    np.maximum.at(dtypes, owners, per_name(device["name"], kernel_dtype, np.int64))
+    work = device.select("name").with_columns(owner=owners, ns=times, shared=_shared_time(device))
+    work = work.filter((owners >= 0) & (times > 0))
     # A call with a kernel that ran after the capture ended would look too fast.
-    unanswered = of_kind(host, "api") & named(host, vocabulary.KERNEL_LAUNCH)
+    unanswered = of_kind(host, "api") & (call_of_row >= 0) & named(host, vocabulary.KERNEL_LAUNCH)
     unanswered &= ~np.isin(ints(host, "correlation"), ints(device, "correlation"))
-    calls = calls.with_columns(
-        ns=sum_into(owners, times, len(rows)),
-        layout_ns=sum_into(owners, times * named(device, LAYOUT_KERNEL), len(rows)),
-        shared_ns=sum_into(owners, np.minimum(_shared_time(device), times), len(rows)),
-        kernel_dtype=dtypes[:-1],
-    )
     is_whole = ~np.isin(np.arange(len(rows)), call_of_row[unanswered])
-    return calls.filter(is_whole).filter(pl.col("ns") > 0), int(times[in_steps].sum())
+    calls = calls.hstack(_kernels_by_call(work, len(rows)))
+    return calls.filter(pl.Series(is_whole), pl.col("ns") > 0), int(times[in_steps].sum())
+
+
+def _kernels_by_call(work: pl.DataFrame, call_count: int) -> pl.DataFrame:
+    owners, times = ints(work, "owner"), ints(work, "ns")
+    dtypes = np.zeros(call_count, np.int64)
+    np.maximum.at(dtypes, owners, per_name(work["name"], kernel_dtype, np.int64))
+    return pl.DataFrame(
+        {
+            "ns": sum_into(owners, times, call_count),
+            "layout_ns": sum_into(owners, times * named(work, LAYOUT_KERNEL), call_count),
+            "shared_ns": sum_into(owners, ints(work, "shared"), call_count),
+            "kernel_dtype": dtypes,
+            "is_aligned": sum_into(owners, times * named(work, ALIGNED_KERNEL), call_count) > 0,
+        }
+    )
 
 
 def _timed_on_host(
     trace: Trace, steps: Steps, calls: pl.DataFrame
 ) -> tuple[pl.DataFrame, int | None]:
     calls = calls.with_columns(
-        ns=pl.col("end") - pl.col("start"), layout_ns=0, shared_ns=0, kernel_dtype=0
+        ns=pl.col("end") - pl.col("start"),
+        layout_ns=0,
+        shared_ns=0,
+        kernel_dtype=0,
+        is_aligned=False,
     )
     parts = split_time(trace, steps).parts
     if parts is None:
@@ -214,7 +231,7 @@ def _described(row: dict[str, Any], inputs: Inputs, cost: Cost | None) -> dict[s
         "shapes": " ".join("×".join(map(str, shape)) for shape in cost.shapes),
         "dtype": dtype,
         "is_plain_fp32": dtype == of_kernels == "fp32",
-        "unaligned": max(unaligned, default=None),
+        "unaligned": None if row["is_aligned"] else max(unaligned, default=None),
         "smallest": min(cost.sizes, default=None),
         "call_flops": float(cost.flops),
         "flops": float(cost.flops * row["count"]),

@@ -31,6 +31,8 @@ def _matmul(first: int, inputs: Inputs) -> Cost | None:
     left, right = inputs.shape(first), inputs.shape(first + 1)
     if not left or not right or left[-1] != right[-min(2, len(right))]:
         return None
+    if "Float4" in (inputs.dtype(first) or ""):  # two numbers an element
+        return None
     count = flops.matmul(left, right)
     elements = prod(left) + prod(right) + count // (2 * left[-1])
     elements += prod(inputs.shape(0)) if first else 0
@@ -58,7 +60,9 @@ def _convolution_cost(
     count = passes * flops.convolution(source, weight, result, transposed)
     # Each pass reads two of the three and writes the third; two passes share the gradient.
     elements = passes * (prod(source) + prod(weight)) + prod(result)
-    return Cost("convolution", 0, (source, weight), count, elements, (source[1], result[1]))
+    groups = max((result if transposed else source)[1] // weight[1], 1)
+    channels = (weight[0] // groups, weight[1])
+    return Cost("convolution", 0, (source, weight), count, elements, channels)
 
 
 def _convolution(inputs: Inputs) -> Cost | None:

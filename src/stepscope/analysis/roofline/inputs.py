@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import msgspec
@@ -28,6 +29,8 @@ _KERNEL_DTYPES = {
 KERNEL_DTYPES = (None, *_KERNEL_DTYPES)
 _KERNEL_PATTERNS = [re.compile(pattern, re.IGNORECASE) for pattern in _KERNEL_DTYPES.values()]
 LAYOUT_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|^batched_transpose_|^transpose_[NC]{2}HW2")
+# An odd size does no harm on an axis that is not contiguous, and then these are chosen.
+ALIGNED_KERNEL = re.compile(r"align(8|16)|ldg8|nvjet|sm(9|1\d)\d_xmma")
 _MOST_AXES = 8
 _LARGEST_SIZE = 1 << 40
 
@@ -64,6 +67,7 @@ class Inputs:
         return "fp8" if name.startswith("c10::Float8") else _DTYPES.get(name, name or None)
 
 
+@lru_cache(maxsize=4096)
 def kernel_dtype(name: str) -> int:
     """An index into KERNEL_DTYPES."""
     if LAYOUT_KERNEL.search(name):

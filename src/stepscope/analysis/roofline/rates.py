@@ -100,4 +100,5 @@ def _mixed_peak(by_dtype: pl.DataFrame, total: float) -> float | None:
     flops = float(known["step_flops"].sum())
     if flops < (1 - _NEGLIGIBLE_SHARE) * total:
         return None
-    return flops / float((known["step_flops"] / known["peak"]).sum())
+    seconds = float((known["step_flops"] / known["peak"]).sum())
+    return float(f"{flops / seconds:.12g}")

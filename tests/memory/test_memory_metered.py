@@ -1,0 +1,88 @@
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+
+from stepscope.analysis.findings.memory import find_metered_memory_risks
+from stepscope.readers import meter_log
+from stepscope.trace.meter_schema import PAUSES, STEPS, Attempt, MeterLog
+from stepscope.trace.schema import conform
+
+MB = 10**6
+STEP = np.arange(200)
+
+
+def log(levels, device="NVIDIA H200", profiled=(), rank=0):
+    steps = pl.DataFrame(
+        {
+            "attempt": 0,
+            "step": np.arange(len(levels)),
+            "peak_memory_bytes": np.maximum.accumulate(levels).astype(np.int64),
+            "excluded": pl.Series(
+                ["profiled" if step in profiled else None for step in range(len(levels))],
+                dtype=pl.String,
+            ),
+        }
+    )
+    attempt = Attempt(0, "a", rank, 2, 1, None, device, 80_000 * MB if device else None)
+    return MeterLog("log", [attempt], conform(steps, STEPS), pl.DataFrame(schema=PAUSES), [])
+
+
+@pytest.mark.parametrize("device", ["NVIDIA H200", None])
+@pytest.mark.parametrize("every", [1, 10])
+def test_steady_growth(device, every):
+    leaking = log(1000 * MB + STEP // every * every * 5 * MB, device, profiled=(10, 11), rank=1)
+
+    [finding] = find_metered_memory_risks([log(np.full(200, 1000 * MB), device), leaking])
+
+    assert finding.ranks == [1]
+    assert finding.details["growth_bytes_per_step"] == pytest.approx(5 * MB, rel=0.05)
+    assert (finding.details["steps_left"] is None) == (device is None)
+
+
+def test_a_peak_near_the_devices_size():
+    [finding] = find_metered_memory_risks([log(np.full(3, 78_000 * MB))])
+
+    assert (finding.details["risk"], finding.details["peak_allocated_bytes"]) == ("peak", 78e9)
+
+
+def test_harmless_growth_is_no_finding():
+    random = np.random.default_rng(0)
+    logs = [
+        log(500 * MB * (2 - np.exp(-STEP / 30)), None),  # a heap that settles
+        log(500 * MB + STEP * 50_000, None),  # one that creeps
+        log(500 * MB + STEP.clip(50, 150) * 5 * MB, None, profiled=range(50, 151)),
+        log(500 * MB + STEP[:8] * 5 * MB),  # too short to tell
+        log(np.array([])),
+        *(log(1000 * MB * random.lognormal(0, 0.5, 200)) for _ in range(30)),  # varying batches
+    ]
+
+    assert find_metered_memory_risks(logs) == []
+
+
+SCRIPT = """
+import sys, time, stepscope
+kept = []
+for folder, size in zip(sys.argv[1:], (0, 3_000_000)):
+    meter = stepscope.Meter(folder, flops=1)
+    for _ in range(40):
+        with meter.step(samples=1):
+            kept.append(b"x" * size)
+            time.sleep(0.002)
+    meter.close()
+"""
+
+
+def test_a_real_process_with_and_without_a_leak(tmp_path):
+    folders = [tmp_path / "healthy", tmp_path / "leaking"]
+    # Through a shell that forks: a child of pytest would start at pytest's own high-water mark.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", SCRIPT, *folders]
+    subprocess.run(command, check=True, timeout=300)
+
+    healthy, leaking = ([meter_log.read(path) for path in f.rglob("*.jsonl")] for f in folders)
+
+    assert healthy and find_metered_memory_risks(healthy) == []
+    [finding] = find_metered_memory_risks(leaking)
+    assert finding.details["growth_bytes_per_step"] == pytest.approx(3 * MB, rel=0.2)
