@@ -38,11 +38,13 @@ class Ledger:
     def start(self) -> None:
         """Call in the first step, by when the process group is set up."""
         group = meter_output.process_group(self._options.sum_over)
-        size = ranks.world_size()
+        rank, size = ranks.current_rank() or 0, ranks.world_size()
+        if rank and self._options.log is None:  # only rank 0 prints
+            self._logger = None
         self._files.start(
             {
                 "stepscope_meter": meter_log.VERSION,
-                "rank": ranks.current_rank() or 0,
+                "rank": rank,
                 "world_size": size,
                 "replicas": size // group.size() if size and group else 1,
                 "host": socket.gethostname(),

@@ -56,8 +56,7 @@ def _wants_step(log: Callable[..., object]) -> bool:
 
 
 def print_line(figures: Known, step: int) -> None:
-    if not ranks.current_rank():
-        print(format_line(figures, step) + "\n", end="", file=sys.stderr, flush=True)
+    print(format_line(figures, step) + "\n", end="", file=sys.stderr, flush=True)
 
 
 def format_line(figures: Known, step: int) -> str:
