@@ -30,6 +30,8 @@ _USERS_BACKWARD = re.compile(
     r"^(\w+[._ ])?(?<!forward.)(?<!fwd.)(backward|bwd|backprop)([ _-]?(pass|step))?[\d\W_]*$", re.I
 )
 _RECORDS_GRADIENTS = re.compile(r"^(aten::|CompiledFunction$)")
+_VIEW_NODES = {"torch::autograd::CopySlices", "AsStridedBackward0"}
+_MOST_NODES_PER_OPERATOR = 4
 _ESCAPE = re.compile(r"<U\+(10[0-9A-F]{4}|[1-9A-F][0-9A-F]{4}|(?!D[89A-F])[0-9A-F]{4})>")
 
 
@@ -165,7 +167,7 @@ class _HostEvents:
         codes[self.is_node[rows]] = -1
         sources = follow(self.anchor, self.parents[rows])
         sources[~self.in_backward[sources]] = -1
-        makers = ints(self.host, "forward")[rows]
+        makers = self._makers()[rows]
         sources = np.where(makers >= 0, follow(self.anchor, makers), sources)
 
         def number(cause: int, code: int) -> int:
@@ -181,6 +183,21 @@ class _HostEvents:
             self.numbers[rows[ready]] = per_pair(causes, codes[ready], number)
             waiting[rows[ready]] = False
             rows, codes, sources = rows[~ready], codes[~ready], sources[~ready]
+
+    def _makers(self) -> Ints:
+        """Each node's forward operator. Editing a view in place makes several nodes at once, and
+        the operator records only the first one's number."""
+        makers, sequences = ints(self.host, "forward").copy(), ints(self.host, "sequence")
+        lost = np.flatnonzero(self.is_backward & (makers < 0) & (sequences >= 0))
+        lost = lost[per_name(self.host["name"].gather(lost), _VIEW_NODES.__contains__, bool)]
+        if len(lost):
+            rows = np.flatnonzero((sequences >= 0) & ~self.is_backward)
+            rows = rows[np.lexsort((self.starts[rows], sequences[rows]))]
+            found = follow(rows, np.searchsorted(sequences[rows], sequences[lost]) - 1)
+            fits = sequences[lost] - sequences[found] <= _MOST_NODES_PER_OPERATOR
+            fits &= (found >= 0) & (self.starts[found] < self.starts[lost])
+            makers[self.node[lost[fits]]] = found[fits]
+        return makers
 
     def _mark_recompute(self, reopened: Mask, region: Ints, phase: Ints) -> None:
         """Marks, in each node that reruns a forward pass, all from its first to its last event."""

@@ -20,7 +20,8 @@ from stepscope.common import markers
 from stepscope.common.errors import UsageError
 from stepscope.live import torch_private_capture, trace_files
 from stepscope.live.capture import Capture
-from stepscope.live.ranks import current_rank, rank_sources
+from stepscope.live.ranks import current_rank
+from stepscope.live.torch_private_capture import rank_sources
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

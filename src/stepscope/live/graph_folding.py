@@ -94,7 +94,7 @@ def _merge_repeats(items: list[int | Group], nodes: list[GraphNode]) -> list[int
 def _signature(item: int | Group, nodes: list[GraphNode]) -> object:
     members = [nodes[i] for i in (item.nodes() if isinstance(item, Group) else [item])]
     name = re.sub(r"\d+", "", item.name) if isinstance(item, Group) else None
-    return name, tuple((node.is_leaf or node.name, *node.shapes) for node in members)
+    return name, tuple((node.name, *node.shapes) for node in members if not node.is_leaf)
 
 
 def _cycle_at(codes: list[int], start: int) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def read_graph(root: Node, model: nn.Module | None) -> list[GraphNode]:
     inputs = region_log.walk([root])
     order = list(dict.fromkeys(_forward_order(inputs)))
     place = {node: index for index, node in enumerate(order)}
-    names = {id(p): plain_name(name) for name, p in model.named_parameters()} if model else {}
+    names = {} if model is None else _parameter_names(model)
     nodes = [_describe(node, names) for node in order]
     regions = region_log.regions_of(inputs)
     for node, record in zip(order, nodes, strict=True):
@@ -45,6 +45,14 @@ def read_graph(root: Node, model: nn.Module | None) -> list[GraphNode]:
             if nodes[source].is_leaf and (nodes[source].parameter_count or regions):
                 nodes[source].group = record.group
     return nodes
+
+
+def _parameter_names(model: nn.Module) -> dict[int, str]:
+    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    for shard, whole in torch_private_capture.gathered_parameters(model):
+        if id(shard) in names:
+            names[id(whole)] = names[id(shard)]
+    return names
 
 
 def _forward_order(inputs: dict[Node, list[Node]]) -> Iterator[Node]:

@@ -4,8 +4,6 @@ import os
 
 import torch.distributed as dist
 
-from stepscope.live.torch_private_capture import default_group_id
-
 # (rank, world size) as each launcher names them. The innermost launcher comes first: torchrun's
 # workers inherit the variables of the Slurm or MPI task that started torchrun.
 _LAUNCHER_VARIABLES = (
@@ -16,9 +14,6 @@ _LAUNCHER_VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("PMIX_RANK", "PMIX_SIZE"),
 )
-# The dictionary behind os.environ, whose own lookups take a microsecond.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_RANK_KEY = os.environ.encodekey("RANK")
 
 
 def has_process_group() -> bool:
@@ -33,11 +28,6 @@ def current_rank() -> int | None:
 def world_size() -> int | None:
     """The number of ranks, from the same source as `current_rank`."""
     return dist.get_world_size() if has_process_group() else _from_launcher()[1]
-
-
-def rank_sources() -> tuple[int, object]:
-    """A value that changes when a program gives itself a new rank; far quicker than the rank."""
-    return default_group_id(), _environment.get(_RANK_KEY)
 
 
 def _from_launcher() -> tuple[int | None, int | None]:

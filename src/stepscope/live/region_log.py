@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from stepscope.live import torch_private_capture
 
 RegionPath = tuple[str, ...]
+_SAFE_DEPTH = 2000
 
 
 class _Log(threading.local):
@@ -34,6 +35,11 @@ def walk(roots: Iterable[Node]) -> dict[Node, list[Node]]:
         if node not in inputs:
             inputs[node] = [source for source, _ in node.next_functions if source is not None]
             waiting += inputs[node]
+    if len(inputs) > _SAFE_DEPTH:
+        # torch 2.13 frees nodes that Python has seen by recursion, which overflows the stack.
+        # Held in lists as well, they are freed by Python, which defers what lies too deep.
+        for node, sources in inputs.items():
+            node.metadata["stepscope"] = sources  # type: ignore[index]
     return inputs
 
 

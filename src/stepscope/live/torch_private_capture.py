@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 next_sequence_number = torch._C._autograd._get_sequence_nr
 _session_class = _profiler.profile
 _c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")  # absent from some builds
+# The dictionary behind os.environ, whose own lookups take a microsecond.
+_environment = os.environ._data  # type: ignore[attr-defined]
+_RANK_KEY = os.environ.encodekey("RANK")
 
 
 def profiler_is_running() -> bool:
@@ -35,9 +39,9 @@ def profiler_is_warming_up() -> bool:
     )
 
 
-def default_group_id() -> int:
-    """Changes when the default process group is set up or destroyed."""
-    return id(_c10d and _c10d._world._default_pg)
+def rank_sources() -> tuple[int, object]:
+    """A value that changes when a program gives itself a new rank; far quicker than the rank."""
+    return id(_c10d and _c10d._world._default_pg), _environment.get(_RANK_KEY)
 
 
 def open_user_range(name: str) -> object:
@@ -116,6 +120,17 @@ def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
 @functools.cache
 def _saved_attributes(node_class: type) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def gathered_parameters(model: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Pairs each parameter that FSDP2 shards with the whole one that the graph holds."""
+    for module in model.modules():
+        if get_state := getattr(module, "_get_fsdp_state", None):
+            state = get_state()
+            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                for parameter in group.fsdp_params if group else ():
+                    if hasattr(parameter, "_unsharded_param"):
+                        yield parameter.sharded_param, parameter._unsharded_param
 
 
 def output_shapes(node: Node) -> list[tuple[int, ...]]:
