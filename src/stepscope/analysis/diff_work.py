@@ -13,9 +13,8 @@ from stepscope.trace.columns import follow, ints, of_kind, rewrite, take
 from stepscope.trace.intervals import NEVER, Ints, Mask
 from stepscope.trace.links import launch_times, launching_operators
 from stepscope.trace.nesting import innermost, own_share
+from stepscope.trace.schema import RUNTIME_WORK
 from stepscope.trace.vocabulary import short_name
-
-_PLAIN_WORK = ["kernel", "memcpy", "memset", "graph"]
 
 
 def sum_up(excerpt: Excerpt) -> pl.DataFrame:
@@ -23,13 +22,14 @@ def sum_up(excerpt: Excerpt) -> pl.DataFrame:
     host, device = excerpt.trace.host, excerpt.trace.device
     in_steps = _work_in_steps(excerpt)
     lengths = ints(device, "end") - ints(device, "start")
-    # XLA renumbers its operators in each compilation; the program's names for them last.
-    is_xla = ~pl.col("category").is_in(_PLAIN_WORK)
+    # XLA renumbers its operators in each compilation, but the program's names for them last.
+    # Its launches lie in the runtime's own events, which tell nothing.
+    is_xla = ~pl.col("category").is_in(RUNTIME_WORK)
     operators = device.select(
         pl.coalesce(
-            take(host["name"], launching_operators(excerpt.trace)),
             "framework_name",
             pl.when(is_xla).then("category"),
+            take(host["name"], launching_operators(excerpt.trace)),
         ).fill_null(NO_OPERATOR)
     ).to_series()
     called = of_kind(host, "operator") & excerpt.steps.on_host.holds(ints(host, "start"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from stepscope.analysis import diff_steps, diff_work, meter
+from stepscope.analysis import diff_steps, diff_work
 from stepscope.analysis.diff import LISTINGS, Side, diff_document
 from stepscope.analysis.ranks import Rank
 from stepscope.common.errors import InputError, Notice, UsageError
@@ -33,15 +33,14 @@ def check_limit(fail_above: float | None) -> None:
 
 
 def _side(run: "Run", with_listings: bool) -> Side:
-    job = run._job
-    logs, notices = meter.select(run._logs)
+    job, logs = run._job, run._logs
     metered, traced = diff_steps.metered(logs), diff_steps.traced(job)
     files = [c.identity.source for rank in job.ranks for c in rank.captures]
-    source = _common_path(files + [log.source for log in run._logs])
+    source = _common_path(files + [log.source for log in logs])
     timings = [timing for timing in (metered, traced) if timing]
     if not timings or not all(timing.mean_ms for timing in timings):
         raise InputError(f"{source}: has no timed step to compare; record more steps")
-    notices = [*job.notices, *notices]
+    notices = list(job.notices)
     listings = dict.fromkeys(LISTINGS if traced else (), pl.DataFrame())
     if with_listings:
         ranks = job.timed_ranks[:: math.ceil(len(job.timed_ranks) / _MOST_RANKS)]

@@ -11,11 +11,12 @@ import polars as pl
 from stepscope.common import markers
 from stepscope.common.errors import ForeignFileError, InputError, Notice
 from stepscope.common.text import plural
-from stepscope.readers.kineto import mending
+from stepscope.readers.kineto import exports, mending
 from stepscope.readers.kineto.stream import BOM, EventStream
 from stepscope.readers.kineto.tables import DEVICE_GROUPS, HOST_GROUPS, Tables
 from stepscope.readers.source import Progress, Source
 from stepscope.trace.columns import named
+from stepscope.trace.export_schema import CAPTURES_KEY
 from stepscope.trace.schema import DEVICE, HOST, MEMORY, WAITS, Identity, Schema, Trace, conform
 
 _OPENING = re.compile(rb'(?:%s)?\s*(?:\{\s*"|\[\s*\{\s*")' % BOM)
@@ -46,8 +47,13 @@ def read(path: Path, progress: Progress | None = None) -> list[Trace]:
         tables.add(events)
     groups, counts = tables.finish(), tables.counts
     counts.update(repaired=stream.repaired, skipped=stream.skipped)
+    if CAPTURES_KEY in stream.properties:
+        if source.damage or not stream.whole:  # its list of steps would outlast their events
+            raise InputError(f"{path}: a stepscope export that is cut short; copy it again")
+        traces = _exported(str(path), stream.properties, groups)
+        return [replace(traces[0], notices=tuple(_notices(str(path), counts))), *traces[1:]]
     host = mending.restore_paths(_host_table(groups), counts)
-    device = mending.drop_unstamped(_device_table(groups), host, counts)
+    device = mending.drop_unstamped(_device_table(groups, str(path)), host, counts)
     if host.is_empty() and device.is_empty():
         if not stream.events_ended:
             raise InputError(f"{path}: cut short before its first complete event")
@@ -66,6 +72,23 @@ def read(path: Path, progress: Progress | None = None) -> list[Trace]:
         has_gpu = bool(_devices(stream.properties))
         traces = [replace(trace, cut_short=True, device_lost=has_gpu) for trace in traces]
     return [replace(traces[0], notices=tuple(notices)), *traces[1:]]
+
+
+def _exported(
+    source: str, properties: dict[str, Any], groups: dict[str, pl.DataFrame]
+) -> list[Trace]:
+    """An export's events were mended when they were first read, and it says whose they are."""
+    captures = exports.read_captures(source, properties)
+    whole = Trace(
+        identity=Identity(
+            source=source, origin_ns=_typed(properties.get("baseTimeNanoseconds"), int) or 0
+        ),
+        host=_host_table(groups),
+        device=_device_table(groups, source),
+        waits=_wait_table(groups.get("wait")),
+        memory=_memory_table(groups.get("memory"), 0),
+    )
+    return [exports.to_trace(capture, whole) for capture in captures]
 
 
 def _notices(source: str, counts: Counter[str]) -> list[Notice]:
@@ -92,7 +115,7 @@ def _host_table(groups: dict[str, pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(parts, rechunk=False)
 
 
-def _device_table(groups: dict[str, pl.DataFrame]) -> pl.DataFrame:
+def _device_table(groups: dict[str, pl.DataFrame], source: str) -> pl.DataFrame:
     parts = [pl.DataFrame(schema={**DEVICE, **_PROCESS})]
     for group in DEVICE_GROUPS:
         if (frame := groups.pop(group, None)) is None:
@@ -102,6 +125,8 @@ def _device_table(groups: dict[str, pl.DataFrame]) -> pl.DataFrame:
         if "collective" in frame.columns:
             frame = frame.with_columns(elements=pl.max_horizontal("elements_in", "elements_out"))
         frame = frame.with_columns(kind=kind, category=pl.lit(group), stream="thread")
+        if "labels" in frame.columns:
+            frame = exports.with_labels(source, frame)
         parts.append(conform(frame, {**DEVICE, **_PROCESS}))
     return pl.concat(parts)
 
@@ -113,7 +138,7 @@ def _split(
     device: pl.DataFrame,
     groups: dict[str, pl.DataFrame],
 ) -> list[Trace]:
-    """A trace a device. They share the host events, unless the file says whose those are."""
+    """A trace a device. They share the host events."""
     first = min(t for t in (host["start"].min(), device["start"].min()) if isinstance(t, int))
     from_zero = (pl.col("start", "end") - first,)
     host, device = host.with_columns(from_zero), device.with_columns(from_zero)
@@ -121,13 +146,11 @@ def _split(
     waits = _wait_table(groups.get("wait"))
     origin = first + (_typed(properties.get("baseTimeNanoseconds"), int) or 0)
     traces = []
-    for identity, owner in _identities(source, properties, host, device):
+    for identity in _identities(source, properties, host, device):
         on_device = pl.col("process").eq_missing(identity.device_index)
         own = device.filter(on_device)
         own_host, own_memory = host, memory
-        if owner is not None:
-            own_host, own_memory = (t.filter(pl.col("process") == owner) for t in (host, memory))
-        elif len(own) < len(device):
+        if len(own) < len(device):
             others = device.filter(~on_device)["correlation"].implode()
             own_host = host.filter(~pl.col("correlation").is_in(others).fill_null(False))
             here = pl.col("device_id").eq_missing(identity.device_index)
@@ -146,10 +169,7 @@ def _split(
 
 def _identities(
     source: str, properties: dict[str, Any], host: pl.DataFrame, device: pl.DataFrame
-) -> list[tuple[Identity, int | None]]:
-    """Each trace's identity, and its host process where the file has one for each."""
-    if listed := _dicts(properties.get("stepscopeRanks")):
-        return [_exported_identity(source, entry) for entry in listed]
+) -> list[Identity]:
     distributed = next(iter(_dicts([properties.get("distributedInfo")])), {})
     rank = _typed(distributed.get("rank"), int)
     world_size = _typed(distributed.get("world_size"), int)
@@ -164,9 +184,9 @@ def _identities(
     )
     busy = device.group_by("process").agg(ns=(pl.col("end") - pl.col("start")).sum())
     if busy.is_empty():
-        return [(shared, None)]
+        return [shared]
     busiest = busy.sort("ns", "process", descending=[True, False])["process"][0]
-    identities: list[tuple[Identity, int | None]] = []
+    identities = []
     known = _devices(properties)
     for index in busy["process"].sort():
         # ROCm's device ids need not index the list, but a node's devices are nearly always alike.
@@ -179,20 +199,8 @@ def _identities(
             device=_typed(entry.get("name"), str) or None,
             device_memory_bytes=_typed(entry.get("totalGlobalMem"), int),
         )
-        identities.append((identity, None))
+        identities.append(identity)
     return identities
-
-
-def _exported_identity(source: str, entry: dict[str, Any]) -> tuple[Identity, int | None]:
-    identity = Identity(
-        source=source,
-        rank=_typed(entry.get("rank"), int),
-        world_size=_typed(entry.get("world_size"), int),
-        process=_typed(entry.get("host_pid"), int),
-        device_index=_typed(entry.get("device_pid"), int),
-        device=_typed(entry.get("device"), str),
-    )
-    return identity, identity.process
 
 
 def _memory_table(frame: pl.DataFrame | None, first: int) -> pl.DataFrame:

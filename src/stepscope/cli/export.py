@@ -1,0 +1,59 @@
+"""`stepscope export`."""
+
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stepscope.cli import options
+from stepscope.common.text import format_ranks, parse_ranks, parse_steps, printable
+
+
+def export(
+    paths: options.Paths,
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="FILE", help="The trace to write; .gz packs it.")
+    ],
+    steps: Annotated[
+        str | None, Option(metavar="A:B", help="The steps numbered from A up to, not with, B.")
+    ] = None,
+    ranks: Annotated[str | None, Option(metavar="LIST", help="Such as 0,2,8-15.")] = None,
+    serve: Annotated[
+        bool, Option("--open", help="Serve the file to ui.perfetto.dev until Ctrl-C.")
+    ] = False,
+    marker: options.Marker = None,
+    communication: options.Communication = None,
+    scheduler: options.Scheduler = None,
+) -> None:
+    """Write chosen steps and ranks as one clock-aligned trace for Perfetto."""
+    window = None if steps is None else parse_steps(steps)
+    numbers = None if ranks is None else parse_ranks(ranks)
+    from stepscope.analysis.document import warning_list
+    from stepscope.cli.reading import opened, warn
+    from stepscope.pipeline import exporting
+
+    with opened(paths, marker, communication, scheduler) as run:
+        done = exporting.export(run, out, window, numbers, marker)
+    warn(warning_list(done.notices))
+    warn(run._reading_warnings())
+    what = f"steps {done.steps.start}:{done.steps.stop}" if done.steps else "all"
+    summary = f"Wrote {out}: {what} of rank {format_ranks(done.ranks, 8)}."
+    if any(out.resolve().is_relative_to(path.resolve()) for path in paths):
+        summary += " It lies among the profiles: move it before you read their folder again."
+    print(printable(summary), file=sys.stderr)
+    if serve:
+        _serve(out)
+
+
+def _serve(file: Path) -> None:
+    from stepscope.pipeline.serving import TraceServer
+
+    with suppress(KeyboardInterrupt), TraceServer(file) as server:
+        tunnel = f"ssh -N -L {server.port}:127.0.0.1:{server.port} {socket.gethostname()}"
+        print(f"Open {server.link}")
+        print(f"If your browser is on another machine, first run there: {tunnel}")
+        print("Serving until Ctrl-C.", flush=True)
+        server.serve_forever()
