@@ -10,7 +10,6 @@ from stepscope.analysis.tables import TABLES
 from stepscope.readers.formats import TRACE_READERS
 from stepscope.trace.links import link
 
-FORMATS = {".sqlite": "nsight", ".pb": "xplane"}
 A100 = "NVIDIA A100-SXM4-80GB"
 BF16 = "c10::BFloat16"
 
@@ -78,7 +77,7 @@ def table_parts(name, *paths):
     parts = []
     for rank, path in enumerate(paths):
         [file] = [path] if path.is_file() else [f for f in path.rglob("*") if f.is_file()]
-        reader = TRACE_READERS[FORMATS.get(file.suffix, "kineto")]
+        reader = TRACE_READERS.get(file.parent.parent.name, TRACE_READERS["kineto"])
         trace = link(reader.read(file, None)[0])
         part = TABLES[name].of_capture(trace, find_steps(trace))
         parts.append(part.with_columns(rank=rank, capture=0))

@@ -9,36 +9,39 @@ from stepscope.analysis.roofline.costs import FORMULAS, OLD_GRADIENT, Cost, resu
 from stepscope.analysis.roofline.inputs import Inputs
 from stepscope.trace.columns import follow, ints, named, of_kind, per_name
 from stepscope.trace.intervals import Ints
-from stepscope.trace.nesting import innermost, outermost, sum_into
+from stepscope.trace.nesting import find_parents, outermost, sum_into
 
 _SIGNATURE = ["name", "shapes", "dtypes", "arguments", "gradients"]
 
 
-def find_calls(host: pl.DataFrame) -> tuple[Ints, list[tuple[Inputs, Cost | None]]]:
-    """For each host row that is such a call, an index into the list of costs; else -1."""
-    signatures = np.full(len(host), -1)
-    listed = of_kind(host, "operator") & per_name(host["name"], FORMULAS.__contains__, bool)
-    rows = np.flatnonzero(listed & host["shapes"].is_not_null().to_numpy())
-    if not len(rows):
-        return signatures, []
-    parents = ints(host, "parent")
-    above = follow(innermost(parents, listed), parents)
-    gradients = above[named(host, OLD_GRADIENT)]
-    calls = host.select(_SIGNATURE[:-1])[rows].with_columns(
-        gradients=sum_into(gradients, np.ones_like(gradients), len(host))[rows]
+def find_calls(host: pl.DataFrame) -> tuple[Ints, Ints, list[tuple[Inputs, Cost | None]]]:
+    """The calls' rows in `host`, each one's index into the costs, and the costs."""
+    listed = per_name(host["name"], lambda n: n in FORMULAS or bool(OLD_GRADIENT.search(n)), bool)
+    rows = np.flatnonzero(
+        listed & of_kind(host, "operator") & host["shapes"].is_not_null().to_numpy()
     )
+    if not len(rows):
+        return rows, rows, []
+    calls, parents = host.select(_SIGNATURE[:-1])[rows], parents_among(host, rows)
+    gradients = sum_into(parents, named(calls, OLD_GRADIENT).astype(np.int64), len(rows))
+    calls = calls.with_columns(gradients=gradients)
     distinct = calls.unique(maintain_order=True)
     numbered = calls.join(
         distinct.with_row_index(), on=_SIGNATURE, nulls_equal=True, maintain_order="left"
     )
-    signatures[rows] = numbered["index"].to_numpy()
-    costs = _costs(distinct)
-    known = np.array([cost is not None for _, cost in costs] + [False])[signatures]
+    signatures, costs = ints(numbered, "index"), _costs(distinct)
+    known = np.array([cost is not None for _, cost in costs])[signatures]
     # Under autocast or DTensor an operator calls itself, and the inner call is the real one.
-    names = host["name"].to_physical().to_numpy().astype(np.int64)
-    known[above[rows][follow(names, above[rows]) == names[rows]]] = False
+    names = calls["name"].to_physical().to_numpy().astype(np.int64)
+    known[parents[follow(names, parents) == names]] = False
     # Otherwise the inner ones are how it is done, as a CPU's convolution is by matmuls.
-    return np.where(outermost(parents, known) == np.arange(len(host)), signatures, -1), costs
+    counted = outermost(parents, known) == np.arange(len(rows))
+    return rows[counted], signatures[counted], costs
+
+
+def parents_among(host: pl.DataFrame, rows: Ints) -> Ints:
+    """How these rows alone nest, which is far quicker than a walk through every stack frame."""
+    return find_parents(*(ints(host, column)[rows] for column in ("thread", "start", "end")))
 
 
 def _costs(distinct: pl.DataFrame) -> list[tuple[Inputs, Cost | None]]:
@@ -47,5 +50,6 @@ def _costs(distinct: pl.DataFrame) -> list[tuple[Inputs, Cost | None]]:
     costs = []
     for name, inputs in calls:
         result = results.get((inputs.shape(0), inputs.shape(1)), ()) if results else ()
-        costs.append((inputs, FORMULAS[name](replace(inputs, result=result))))
+        formula = FORMULAS.get(name)
+        costs.append((inputs, formula(replace(inputs, result=result)) if formula else None))
     return costs

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.analysis.breakdown import split_time
-from stepscope.analysis.roofline.calls import find_calls
+from stepscope.analysis.roofline.calls import find_calls, parents_among
 from stepscope.analysis.roofline.costs import Cost
 from stepscope.analysis.roofline.inputs import (
     ALIGNED_KERNEL,
@@ -66,7 +66,7 @@ def of_capture(trace: Trace, steps: Steps) -> pl.DataFrame:
     compute_ns: int | None
     if trace.device["flops"].null_count() < len(trace.device):
         rows, compute_ns = _xla_operators(trace, steps)
-    elif has_shapes and (found := find_calls(trace.host))[1]:
+    elif has_shapes and len((found := find_calls(trace.host))[0]):
         rows, compute_ns = _torch_operators(trace, steps, *found)
     else:
         return _NO_CALLS
@@ -145,11 +145,14 @@ def _xla_operators(trace: Trace, steps: Steps) -> tuple[pl.DataFrame, int]:
 
 
 def _torch_operators(
-    trace: Trace, steps: Steps, signatures: Ints, costs: list[tuple[Inputs, Cost | None]]
+    trace: Trace,
+    steps: Steps,
+    rows: Ints,
+    signatures: Ints,
+    costs: list[tuple[Inputs, Cost | None]],
 ) -> tuple[pl.DataFrame, int | None]:
-    rows = np.flatnonzero(signatures >= 0)
     calls = trace.host.select("name", "start", "end", "thread")[rows].with_columns(
-        signature=signatures[rows], in_steps=steps.on_host.holds(ints(trace.host, "start")[rows])
+        signature=signatures, in_steps=steps.on_host.holds(ints(trace.host, "start")[rows])
     )
     compute_ns: int | None
     if len(trace.device):
@@ -172,16 +175,19 @@ def _timed_on_device(
     trace: Trace, steps: Steps, calls: pl.DataFrame, rows: Ints
 ) -> tuple[pl.DataFrame, int]:
     host, device = trace.host, trace.device
-    numbers = np.full(len(host), -1)
-    numbers[rows] = np.arange(len(rows))
-    call_of_row = follow(numbers, innermost(ints(host, "parent"), numbers >= 0))
+    call_of_row = np.full(len(host), -1)
+    call_of_row[rows] = np.arange(len(rows))
+    near = np.flatnonzero((call_of_row >= 0) | of_kind(host, "api"))
+    numbers = call_of_row[near]
+    call_of_row[near] = follow(numbers, innermost(parents_among(host, near), numbers >= 0))
     owners = follow(call_of_row, ints(device, "launch"))
     times, in_steps = _compute_work(trace, steps)
     work = device.select("name").with_columns(owner=owners, ns=times, shared=_shared_time(device))
     work = work.filter((owners >= 0) & (times > 0))
     # A call with a kernel that ran after the capture ended would look too fast.
-    unanswered = of_kind(host, "api") & (call_of_row >= 0) & named(host, vocabulary.KERNEL_LAUNCH)
-    unanswered &= ~np.isin(ints(host, "correlation"), ints(device, "correlation"))
+    inside = host.select("name", "correlation")[near]
+    answered = inside["correlation"].is_in(device["correlation"].implode()).fill_null(True)
+    unanswered = near[named(inside, vocabulary.KERNEL_LAUNCH) & ~answered.to_numpy()]
     is_whole = ~np.isin(np.arange(len(rows)), call_of_row[unanswered])
     calls = calls.hstack(_kernels_by_call(work, len(rows)))
     return calls.filter(pl.Series(is_whole), pl.col("ns") > 0), int(times[in_steps].sum())
