@@ -172,3 +172,13 @@ def test_malformed_inputs_are_not_counted_or_cost_something(shapes, arguments):
     for formula in FORMULAS.values():
         cost = formula(Inputs(shapes, [], arguments))
         assert cost is None or cost.flops > 0
+
+
+def test_operators_with_no_kernels_give_empty_results(tmp_path):
+    trace = steps_of()
+    with trace.operator("aten::mm", [[64, 64], [64, 64]]):
+        trace.kernel(ALIGNED, 5, recorded=False)  # as while a CUDA graph is being captured
+    parts = parts_of(tmp_path, trace, steps_of(rank=1))
+
+    assert roofline.combine(parts).is_empty()
+    assert (roofline.utilisation(parts, 1), find_slow_operators(parts, 1)) == (None, [])
