@@ -15,7 +15,7 @@ from stepscope.trace.meter_schema import MeterLog
 
 _BARS = 128
 _ROWS = 64
-_COLUMNS = 100
+_COLUMNS = 80
 _HIGHEST = 5
 _DOTS = 200
 _ROOFS = 3

@@ -19,10 +19,10 @@ from stepscope.trace.columns import ints, named, of_kind
 from stepscope.trace.intervals import Intervals
 
 # For the whole page; the ranks and steps that it shows share them.
-_HOST_EVENTS = 56_000
-_DEVICE_EVENTS = 40_000
-_BAND_CELLS = 20_000
-_NAME_CHARACTERS = 500_000
+_HOST_EVENTS = 48_000
+_DEVICE_EVENTS = 36_000
+_BAND_CELLS = 16_000
+_NAME_CHARACTERS = 400_000
 _LONGEST_NAME = 300
 _LANES = 12  # of threads, and of streams
 _MERGED = "(short work, merged)"
@@ -30,17 +30,20 @@ _UNNAMED = "(name left out)"
 
 
 class _Names:
-    """Numbers the names, until they have used up their room."""
+    """Numbers the names that there is room for."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self) -> None:
         self.numbers = {_UNNAMED: 0, _MERGED: 1}
-        self._room = room
+        self._room = 0
 
-    def number(self, name: str) -> int:
-        if name not in self.numbers and self._room > 0:
-            self._room -= min(len(name), _LONGEST_NAME)
-            self.numbers[name] = len(self.numbers)
-        return self.numbers.get(name, 0)
+    def admit(self, events: pl.DataFrame, room: int) -> None:
+        """The names of the longest events come first. `room` is in characters."""
+        self._room += room
+        longest_first = events.sort(pl.col("start") - pl.col("end"), maintain_order=True)
+        for name in longest_first["name"].unique(maintain_order=True):
+            if name not in self.numbers and self._room > 0:
+                self._room -= min(len(name), _LONGEST_NAME)
+                self.numbers[name] = len(self.numbers)
 
     def labels(self) -> list[list[str]]:
         """The short name, and the full one where that differs."""
@@ -72,7 +75,7 @@ def timeline(
     steps = _shown_steps(job, excerpts)
     if not steps:
         return None
-    names, views = _Names(_NAME_CHARACTERS // sharers), []
+    names, views = _Names(), []
     for label, number in steps.items():
         windows = _windows(job, excerpts, number, len(steps) * sharers)
         ranks = [
@@ -140,6 +143,7 @@ def _rank_view(
     host, device = window.within(_host_events(excerpt)), window.within(_device_events(excerpt))
     kept_host, _ = _longest(_busiest_lanes(host, excerpt.steps.thread), _HOST_EVENTS, window)
     kept_device, short = _longest(_busiest_lanes(device, None), _DEVICE_EVENTS, window)
+    names.admit(pl.concat([kept_host, kept_device]), _NAME_CHARACTERS // window.sharers)
     on_device = (pl.col("side") == "work") & pl.lit(len(excerpt.trace.device) > 0)
     streams = pl.concat([kept_device, *_merged(short, window)])
     lanes = [
@@ -215,13 +219,15 @@ def _lanes(
     window: _Window,
     names: _Names,
 ) -> Iterator[dict[str, Any]]:
-    events = events.with_columns(name=pl.Series([names.number(name) for name in events["name"]]))
+    events = events.with_columns(
+        name=pl.Series([names.numbers.get(name, 0) for name in events["name"]])
+    )
     for lane in sorted(events["lane"].unique(), key=lambda lane: (lane != training, lane)):
         own = events.filter(pl.col("lane") == lane).sort("start", "end", descending=[False, True])
         kinds, kind_numbers = np.unique(own["kind"].to_numpy(), return_inverse=True)
         on_path = Intervals.of_rows(path.filter(pl.col("lane") == lane))
         yield {
-            "label": "training thread" if lane == training else f"{noun} {lane}",
+            "label": "training thread" if lane == training else f"{noun} {_last_digits(lane)}",
             "kinds": kinds.tolist(),
             "kind": kind_numbers.tolist(),
             "name": own["name"].to_list(),
@@ -229,6 +235,10 @@ def _lanes(
             "length": (own["end"] - own["start"]).to_list(),
             "path": _band({"path": on_path}, window, _BAND_CELLS // 4),
         }
+
+
+def _last_digits(number: int) -> str:
+    return str(number) if number < 10**7 else f"…{str(number)[-6:]}"
 
 
 def _band(parts: dict[str, Intervals], window: _Window, budget: int) -> dict[str, Any]:

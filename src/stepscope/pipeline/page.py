@@ -29,7 +29,8 @@ def report_page(run: "Run", report: dict[str, Any]) -> str:
     """`report` is the run's own, made with whatever options the user gave."""
     job, replay = run._job, run._quick_replay
     content = {
-        **_run_content(run, report, pages=1),
+        "title": _home(run).name,
+        **_run_content(run, report, sharers=1),
         "warnings": _without_folders(report["warnings"], _sources(run)),
         "rank_bars": overviews.rank_bars(job),
         "heat_maps": overviews.heat_maps(job, run._logs),
@@ -45,9 +46,10 @@ def diff_page(before: "Run", after: "Run", diff: dict[str, Any]) -> str:
     """`diff` is the document of `diff --json` for these runs."""
     listings = {name: pl.DataFrame(diff[name] or [], infer_schema_length=None) for name in LISTINGS}
     content = {
+        "title": " → ".join(_distinct_names(_home(before), _home(after))),
         "diff": diff,
-        "before": _run_content(before, before.report(), pages=2),
-        "after": _run_content(after, after.report(), pages=2),
+        "before": _run_content(before, before.report(), sharers=2),
+        "after": _run_content(after, after.report(), sharers=2),
         "warnings": _without_folders(diff["warnings"], _sources(before) + _sources(after)),
         "tables": {name: _rows(table[:_ROWS], len(table)) for name, table in listings.items()},
     }
@@ -58,40 +60,40 @@ def _render(template: str, content: dict[str, Any]) -> str:
     return _FRAME_FOLDER.sub("", render_page(template, content))
 
 
-def _run_content(run: "Run", report: dict[str, Any], pages: int) -> dict[str, Any]:
+def _run_content(run: "Run", report: dict[str, Any], sharers: int) -> dict[str, Any]:
     job = run._job
     # Beside metered steps, the trace of a profiled function is no evidence for their findings.
     findings = report["findings"] if report["function"] == job.function else []
     return {
-        "title": _title(_sources(run)),
         "report": report,
         "function": job.function,
         "has_device": job.has_device,
         "has_markers": any(rank.marker for rank in job.ranks),
         "step_bars": overviews.step_bars(job),
         "curves": meter.curves(run._logs),
-        "timeline": _timeline(run, findings, pages),
+        "timeline": _timeline(run, findings, sharers),
     }
 
 
-def _timeline(run: "Run", findings: list[dict[str, Any]], pages: int) -> dict[str, Any] | None:
+def _timeline(run: "Run", findings: list[dict[str, Any]], sharers: int) -> dict[str, Any] | None:
     if replay := run._quick_replay:
         excerpts = {rank.model.rank: rank.model.excerpt for rank in replay.ranks}
-        return timeline(run._job, excerpts, critical_path(replay), findings, pages)
+        return timeline(run._job, excerpts, critical_path(replay), findings, sharers)
     excerpts = run._excerpts(choose(run._job, work_budget=1))
-    return timeline(run._job, excerpts, None, findings, pages)
+    return timeline(run._job, excerpts, None, findings, sharers)
 
 
 def _table(run: "Run", name: str) -> dict[str, Any]:
     table = run.table(name) if run._job.ranks else pl.DataFrame()
     if name == "regions" and len(table):
+        table = table.filter(pl.col("total_ms").ne_missing(0))
         return _rows(overviews.largest_rows(table, "total_ms", _ROWS), len(table))
     hidden = memory.CAPTION_COLUMNS if name == "memory" else ()
     return _rows(table[:_ROWS].drop(hidden, strict=False), len(table))
 
 
 def _rows(shown: pl.DataFrame, count: int) -> dict[str, Any]:
-    known = [column.name for column in shown if column.count()]
+    known = [c.name for c in shown if (c.any() if c.dtype == pl.Boolean else c.count())]
     return {"columns": known, "rows": shown.to_dicts(), "count": count}
 
 
@@ -106,9 +108,15 @@ def _sources(run: "Run") -> list[str]:
     return traces + [log.source for log in run._logs] or [str(path) for path in run._inputs]
 
 
-def _title(sources: list[str]) -> str:
-    """The name of the folder that holds the files, or of the only one."""
-    return Path(os.path.commonpath([Path(source).absolute() for source in sources])).name
+def _home(run: "Run") -> Path:
+    """The folder that holds the run's files, or its only file."""
+    return Path(os.path.commonpath([Path(source).resolve() for source in _sources(run)]))
+
+
+def _distinct_names(before: Path, after: Path) -> tuple[str, str]:
+    """The first names in which the paths differ, since both may end in report.sqlite."""
+    pairs = zip(before.parts, after.parts, strict=False)
+    return next(((old, new) for old, new in pairs if old != new), (before.name, after.name))
 
 
 def _without_folders(warnings: list[dict[str, Any]], sources: list[str]) -> list[dict[str, Any]]:

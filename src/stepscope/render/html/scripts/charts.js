@@ -2,7 +2,10 @@
 
 charts.bars = (host, data) => () => {
   const plot = new Plot(host, 200);
-  const y = plot.valueAxis(data.most_ms ?? highest(data.time_ms), "ms");
+  // A warm-up may be many times as long as the rest, and is cut off so as not to flatten them.
+  const counted = highest(data.time_ms.filter((_, index) => !data.excluded[index])) || Infinity;
+  const scale = plot.valueAxis(data.most_ms ?? Math.min(highest(data.time_ms), counted * 1.5), "ms");
+  const y = (ms) => Math.max(scale(ms), plot.top);
   const slot = (plot.right - plot.left) / data.labels.length;
   const width = Math.min(slot * 0.8, 72);
   const x = (index) => plot.left + (index + 0.5) * slot - width / 2;
@@ -12,8 +15,8 @@ charts.bars = (host, data) => () => {
     const known = parts.map(([part, values]) => [part, values[index]]).filter(([, ms]) => ms);
     let below = 0;
     for (const [part, ms] of known.length ? known : [["operator", time]]) {
-      const height = y(0) - y(ms);
-      shape(bar, "rect", { x: x(index), y: y((below += ms)), width, height, fill: `var(--${part})` });
+      shape(bar, "rect", { x: x(index), y: y(below + ms), width, height: y(below) - y(below + ms), fill: `var(--${part})` });
+      below += ms;
     }
   });
   plot.slotAxis(data.labels.map((label) => (slot > 70 ? `${data.key} ${label}` : label)), slot);
@@ -32,11 +35,13 @@ charts.lines = (host, data) => () => {
   for (const value of ticks(first, last, (plot.right - plot.left) / 90, +(data.x_unit === "step"))) {
     plot.label(x(value), plot.bottom + 15, tickLabel(value, data.x_unit, last));
   }
+  // Steps that were not timed leave a gap in the line.
+  const spacing = data.holds ? Infinity : Math.min(...data.x.slice(1).map((value, i) => value - data.x[i]));
   for (const { values, colour } of data.lines) {
     const moves = values.map((value, i) => {
       if (value === null) return "";
       const point = `${x(data.x[i]).toFixed(1)},${y(value).toFixed(1)}`;
-      if (!i || values[i - 1] === null) return `M${point}h0`;
+      if (!i || values[i - 1] === null || data.x[i] - data.x[i - 1] > 2 * spacing) return `M${point}h0`;
       return data.holds ? `H${point.replace(",", "V")}` : `L${point}`;
     });
     plot.add("path", { class: "line", d: moves.join(""), stroke: `var(--${colour})` });
@@ -56,8 +61,8 @@ const LIMIT_COLOURS = { compute: "compute", memory: "copy" };
 
 charts.roofline = (host, { dots, roofs }) => () => {
   const plot = new Plot(host, 340, { left: 86, bottom: 40 });
-  const decades = (values) => [Math.floor(Math.log10(Math.min(...values) / 1.2)), Math.ceil(Math.log10(Math.max(...values) * 1.2))];
-  const [left, right] = decades([...dots.map((dot) => dot.intensity), ...roofs.map((roof) => (2 * roof.peak) / roof.bandwidth)]);
+  const decades = (values) => [Math.log10(Math.min(...values)) - 0.5, Math.log10(Math.max(...values)) + 0.5];
+  const [left, right] = decades([...dots.map((dot) => dot.intensity), ...roofs.map((roof) => roof.peak / roof.bandwidth)]);
   const [low, high] = decades([...dots.map((dot) => dot.flops_per_s), ...roofs.map((roof) => roof.peak)]);
   const x = (value) => plot.left + ((Math.log10(value) - left) / (right - left)) * (plot.right - plot.left);
   const y = (value) => plot.bottom - ((Math.log10(value) - low) / (high - low)) * (plot.bottom - plot.top);
@@ -70,11 +75,12 @@ charts.roofline = (host, { dots, roofs }) => () => {
     const first = Math.max(10 ** left, 10 ** low / bandwidth);
     const d = `M${x(first)},${y(Math.min(first * bandwidth, peak))}L${x(peak / bandwidth)},${y(peak)}H${plot.right}`;
     plot.add("path", { class: "line", d, stroke: "var(--muted)" });
-    plot.label(plot.right, y(peak) - 5, `${dtypes.join(", ")} peak ${amount(peak, "FLOP/s")}`, "end");
+    const label = `${dtypes.join(", ")} peak ${amount(peak, "FLOP/s")}`;
+    plot.label(Math.max(x(peak / bandwidth) - 6, plot.left + label.length * 6.5), y(peak) - 4, label, "end");
   }
   const longest = highest(dots.map((dot) => dot.total_ms));
   const circles = dots.map((dot) => ({
-    cx: x(dot.intensity), cy: y(dot.flops_per_s), r: 3 + 12 * Math.sqrt(dot.total_ms / longest),
+    cx: x(dot.intensity), cy: y(dot.flops_per_s), r: 3 + 9 * Math.sqrt(dot.total_ms / longest),
     class: "dot", fill: `var(--${LIMIT_COLOURS[dot.limit] ?? "other"})`,
   }));
   circles.forEach((circle) => plot.add("circle", circle));

@@ -1,6 +1,7 @@
 // Paints the timeline's strips and lanes on a canvas. Times are nanoseconds.
 
 const ROW = 17;
+const FLAT_ROW = 5;
 const PATH = 3;
 const RULER = 22;
 const BRIGHT = { compute: "#fff", communication: "#fff", copy: "#111", input: "#111" };
@@ -133,7 +134,7 @@ class Painter {
   }
 
   /** `lit` is null, or the set of events that stand out. */
-  row(events, y, names, lit) {
+  row({ events, y, height }, names, lit) {
     for (let i = firstWhere(events.length, (i) => events[i].end > this.from); i < events.length; i++) {
       const event = events[i];
       if (event.start >= this.to) break;
@@ -142,9 +143,9 @@ class Painter {
       const isLit = lit?.has(event);
       const isPlain = !(event.kind in BRIGHT);
       const alpha = lit && !isLit ? 0.45 : 1;
-      const drawn = width > 4 ? width - 1 : Math.max(width, isLit ? 1.5 : 0.3);
-      this.box(x, y, drawn, ROW - 1, isLit && isPlain ? "accent" : event.kind, alpha);
-      if (width < 28) continue;
+      const drawn = width > 4 ? width - 1 : Math.max(width, isLit ? 1.5 : 0.5);
+      this.box(x, y, drawn, height - 1, isLit && isPlain ? "accent" : event.kind, alpha);
+      if (width < 28 || height < ROW) continue;
       const ink = isLit && isPlain ? this.colour("card") : (alpha === 1 && BRIGHT[event.kind]) || this.colour("ink");
       this.text(names[event.name][0], x + 4, y + ROW / 2, width - 8, ink, alpha < 1 ? 0.6 : 1);
     }

@@ -28,20 +28,28 @@ class Timeline {
     this.control.view.value = viewIndex;
     this.control.rank.value = this.rank.rank;
     this.control.frames.parentNode.hidden = !this.rank.lanes.some((lane) => lane.kinds.includes("python"));
-    this.layOut();
+    this.packed = this.rank.lanes
+      .map((lane) => ({ lane, rows: packRows(lane, this.control.frames.checked) }))
+      .filter(({ rows }) => rows.length);
     this.light(this.lit);
   }
 
+  /** Until the reader zooms in, a row whose events are all too short for a name stays flat. */
   layOut() {
-    const height = this.view.ranks.length > 2 ? ROW : 28;
     let y = RULER;
-    const place = (item, size, gap) => ({ ...item, y: (y += size + gap) - size - gap, height: size });
-    this.strips = this.view.ranks.map((rank) => place({ rank }, height, PATH + 4));
+    const place = (item, height, gap = 0) => {
+      y += height + gap;
+      return { ...item, y: y - height - gap, height };
+    };
+    const isTall = (events, depth) =>
+      !depth || this.to - this.from < this.length || events.some(({ start, end }) => end - start > this.length / 40);
+    this.strips = this.view.ranks.map((rank) => place({ rank }, this.view.ranks.length > 2 ? ROW : 28, PATH + 4));
     y += 8;
-    this.lanes = this.rank.lanes
-      .map((lane) => ({ lane, rows: packRows(lane, this.control.frames.checked) }))
-      .filter(({ rows }) => rows.length)
-      .map((item) => place(item, item.rows.length * ROW, PATH + 8));
+    this.lanes = this.packed.map(({ lane, rows }) => {
+      const top = y;
+      const placed = rows.map((events, depth) => place({ events }, isTall(events, depth) ? ROW : FLAT_ROW));
+      return { lane, rows: placed, top, bottom: place({}, PATH, 8).y };
+    });
     this.height = y;
   }
 
@@ -49,7 +57,7 @@ class Timeline {
   light(lit) {
     this.lit = lit;
     this.banner.hidden = !lit;
-    const events = lit ? this.lanes.flatMap(({ rows }) => rows.flat()) : [];
+    const events = lit ? this.packed.flatMap(({ rows }) => rows.flat()) : [];
     const isInPart = (event) => !lit.only_in_part || (this.rank.parts && touches(this.rank.parts, lit.part, event));
     this.matches = events.filter((event) => lit.names.has(event.name) && isInPart(event));
     this.matches.sort((a, b) => b.end - b.start - (a.end - a.start));
@@ -102,10 +110,11 @@ class Timeline {
 
   draw(selection) {
     if (!this.canvas.clientWidth) return;
+    this.layOut();
     const paint = (this.painter = new Painter(this.canvas, this.height, this.from, this.to));
     const part = this.lit?.part;
     const marked = this.matches.length ? new Set(this.matches) : null;
-    const top = this.lanes[0]?.y ?? this.height;
+    const top = this.lanes[0]?.top ?? this.height;
     paint.ruler();
     for (const { rank, y, height } of this.strips) {
       const isChosen = rank === this.rank && this.strips.length > 1;
@@ -113,14 +122,14 @@ class Timeline {
       paint.label(`rank ${rank.rank}`, y + (height - ROW) / 2, rank === this.rank ? "ink" : "muted");
       if (rank.parts) paint.strip(rank.parts, y, height, part);
       else paint.text("no breakdown: the device's work is not in the file", paint.left + 4, y + height / 2, paint.columns, paint.colour("muted"));
-      paint.shade(rank.path, "path", y + height + 1, PATH, "ink", 1);
+      if (this.strips.length > 1) paint.shade(rank.path, "path", y + height + 1, PATH, "ink", 1);
     }
     if (part && this.rank.parts) paint.shade(this.rank.parts, part, top - 4, this.height - top, part, 0.16);
-    for (const { lane, rows, y, height } of this.lanes) {
-      paint.box(0, y - 4, paint.right, 1, "rule");
-      paint.label(lane.label, y);
-      rows.forEach((row, depth) => paint.row(row, y + depth * ROW, this.data.names, marked));
-      paint.shade(lane.path, "path", y + height, PATH, "ink", 1);
+    for (const { lane, rows, top, bottom } of this.lanes) {
+      paint.box(0, top - 4, paint.right, 1, "rule");
+      paint.label(lane.label, top);
+      rows.forEach((row) => paint.row(row, this.data.names, marked));
+      paint.shade(lane.path, "path", bottom, PATH, "ink", 1);
     }
     if (selection) paint.box(selection[0], 0, selection[1] - selection[0], this.height, "accent", 0.2);
     const whole = this.to - this.from < this.length ? ` of ${duration(this.length / 1e6)}` : "";
@@ -132,9 +141,8 @@ class Timeline {
   }
 
   eventAt(x, y) {
-    const lane = this.lanes.find((lane) => y >= lane.y && y < lane.y + lane.height);
-    if (!lane || x < this.painter.left) return null;
-    const row = lane.rows[Math.floor((y - lane.y) / ROW)];
+    const row = this.lanes.flatMap(({ rows }) => rows).find((row) => y >= row.y && y < row.y + row.height)?.events;
+    if (!row || x < this.painter.left) return null;
     const near = (slack) => {
       const event = row[firstWhere(row.length, (i) => row[i].end >= this.painter.time(x - slack))];
       return event?.start <= this.painter.time(x + slack) ? event : null;

@@ -1,0 +1,55 @@
+"""Makes HTML reports, and reads them with or without a browser."""
+
+import json
+import re
+
+import stepscope
+from stepscope.pipeline.page import report_page
+
+MS = 1_000_000
+
+
+def write_page(source, target, **options):
+    """Returns the run and its report."""
+    run = stepscope.load(source)
+    report = run.report(**options)
+    target.write_text(report_page(run, report), encoding="utf-8")
+    return run, report
+
+
+def chart_data(page, kind):
+    pattern = rf'data-chart="{kind}"[^>]*>\s*<script type="application/json">(.*?)</script>'
+    return [json.loads(text) for text in re.findall(pattern, page, re.DOTALL)]
+
+
+def texts(page, selector):
+    return [" ".join(text.split()) for text in page.locator(selector).all_text_contents()]
+
+
+def write_meter_logs(folder, ranks, steps, input_ms):
+    """A step has 2,048 tokens, and takes 100 ms and the longest `input_ms(rank, step)`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    waits = [[round(input_ms(rank, step) * MS) for step in range(steps)] for rank in range(ranks)]
+    times = [100 * MS + max(step) for step in zip(*waits, strict=True)]
+    for rank in range(ranks):
+        start = {"stepscope_meter": 1, "rank": rank, "world_size": ranks, "replicas": 1}
+        device = {"name": "NVIDIA H200", "memory_bytes": 141 * 10**9, "dtype": "bf16"}
+        columns = {
+            "first": 0,
+            "start_ns": [1_700_000_000 * 10**9 + step * 200 * MS for step in range(steps)],
+            "time_ns": times,
+            "body_ns": [time - wait for time, wait in zip(times, waits[rank], strict=True)],
+            "input_ns": waits[rank],
+            "gc_ns": [0] * steps,
+            "peak_memory_bytes": [60 * 10**9] * steps,
+            "model_flops": [4e13] * steps,
+            "amounts": {"tokens": [2048] * steps},
+        }
+        lines = [
+            {"kind": "start", **start, "host": "secret-node", "versions": {}},
+            {"kind": "device", **device, "peak_flops": 1e15},
+            {"kind": "steps", **columns},
+        ]
+        text = "".join(json.dumps({**line, "attempt": f"a{rank}"}) + "\n" for line in lines)
+        (folder / f"meter_rank_{rank}.jsonl").write_text(text)
+    return folder
