@@ -191,12 +191,13 @@ def test_an_nvtx_range_gets_the_kernels_of_the_autograd_thread(traces):
     path = traces / "nsight/operator-ranges/report.sqlite"
     query = """
         SELECT sum(k.end - k.start) FROM CUPTI_ACTIVITY_KIND_KERNEL k
-        JOIN CUPTI_ACTIVITY_KIND_RUNTIME r USING (correlationId),
-        (SELECT start, end FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId
-         WHERE coalesce(text, value) = 'backward pass') n
-        WHERE r.start BETWEEN n.start AND n.end"""
+        WHERE correlationId IN (
+            SELECT correlationId FROM CUPTI_ACTIVITY_KIND_RUNTIME WHERE start BETWEEN ? AND ?)"""
+    window = """
+        SELECT start, end FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId
+        WHERE coalesce(text, value) = 'backward pass'"""
     database = sqlite3.connect(f"file:{path}?mode=ro", uri=True)
-    (expected,) = database.execute(query).fetchone()
+    (expected,) = database.execute(query, database.execute(window).fetchone()).fetchone()
     database.close()
     rows = stepscope.load(path).table("regions").rows_by_key("name", named=True, unique=True)
     assert rows["backward pass"]["total_ms"] == pytest.approx(expected / MS, rel=0.005)

@@ -10,7 +10,7 @@ from stepscope.analysis.region_tree import RegionTree, per_pair, xla_phase, xla_
 from stepscope.analysis.steps import Steps, find_steps
 from stepscope.common import markers
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name, take
+from stepscope.trace.columns import follow, ints, of_kind, per_name, take
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
 from stepscope.trace.nesting import innermost
 from stepscope.trace.schema import Trace
@@ -85,20 +85,22 @@ class _HostEvents:
     def __init__(self, host: pl.DataFrame, steps: Steps) -> None:
         self.host, self.steps, self.tree = host, steps, RegionTree()
         self.parents, self.starts, self.ends = (ints(host, c) for c in ("parent", "start", "end"))
+        texts = self.texts = {"": 0}  # each distinct name, and its place in this dictionary
+        self.text_of = per_name(host["name"], lambda t: texts.setdefault(t, len(texts)), np.int64)
         self.is_range = of_kind(host, "range")
-        self.is_region = self.is_range & ~named(host, _NO_REGION) & ~self._step_markers()
-        self.is_region |= of_kind(host, "python") & named(host, _MODULE_FRAME)
-        self.is_library = named(host, _LIBRARY_RANGE)
-        self.is_wrapper = named(host, vocabulary.BACKWARD_NODE)
+        self.is_region = self.is_range & ~self._named(_NO_REGION) & ~self._step_markers()
+        self.is_region |= of_kind(host, "python") & self._named(_MODULE_FRAME)
+        self.is_library = self._named(_LIBRARY_RANGE)
+        self.is_wrapper = self._named(vocabulary.BACKWARD_NODE)
         self.is_backward = self.is_wrapper | host["backward"].fill_null(False).to_numpy()
         wrapped = np.append(self.is_wrapper, False)[self.parents]
         self.is_node = self.is_wrapper | (self.is_backward & ~wrapped)
         self.is_region &= ~self.is_backward
-        self.node = innermost(self.parents, self.is_node)
-        self.is_live = self.is_range & named(host, _LIVE_BACKWARD)
-        self.in_backward = (self.node >= 0) | self._while_open(self.is_live)
         # Regions and nodes are the anchors: every other row has the region of its anchor.
         self.anchor = innermost(self.parents, self.is_region | self.is_node)
+        self.node = self._innermost_anchor(self.is_node)
+        self.is_live = self.is_range & self._named(_LIVE_BACKWARD)
+        self.in_backward = (self.node >= 0) | self._while_open(self.is_live)
         self.numbers = np.full(len(host), -1)
 
     def labels(self) -> Labels:
@@ -114,19 +116,29 @@ class _HostEvents:
         if self.is_node.any():
             self._mark_recompute(reopened, region, phase)
         else:  # only the names of ranges tell
-            phase[self._while_open(outer & named(self.host, _USERS_BACKWARD))] = BACKWARD
+            phase[self._while_open(outer & self._named(_USERS_BACKWARD))] = BACKWARD
             phase[np.append(reopened, False)[innermost(self.parents, reopened | self.is_live)]] = (
                 RECOMPUTE
             )
         during = follow(self.numbers, open_ranges)
         return Labels(self.tree, np.where(region >= 0, region, during), during, phase)
 
+    def _named(self, pattern: re.Pattern[str]) -> Mask:
+        return np.asarray(np.array([bool(pattern.search(t)) for t in self.texts])[self.text_of])
+
+    def _innermost_anchor(self, chosen: Mask) -> Ints:
+        """`innermost` for a choice of anchors, which are few."""
+        rows = np.flatnonzero(self.is_region | self.is_node)
+        found = np.full(len(chosen) + 1, -1)
+        found[rows] = _innermost_among(rows, follow(self.anchor, self.parents[rows]), chosen)
+        return found[self.anchor]
+
     def _step_markers(self) -> Mask:
         label = self.steps.marker
         if label is None or self.steps.function or label.startswith("Optimizer.step#"):
             return np.zeros(len(self.host), bool)
         pattern = re.sub("N$", r"(N|\\d+)", re.escape(label))
-        return named(self.host, re.compile(f"^{pattern}$"))
+        return self._named(re.compile(f"^{pattern}$"))
 
     def _while_open(self, ranges: Mask) -> Mask:
         """The rows, of any thread, that start while one of these ranges is open."""
@@ -226,9 +238,12 @@ class _HostEvents:
 
         Only these carry a sequence number. Under `create_graph` a node's last operator has one too.
         """
+        inside = np.flatnonzero(self.node >= 0)
         is_operator = of_kind(self.host, "operator") | self.is_backward
-        rows = np.flatnonzero(is_operator & (self.node >= 0) & (self.is_node | ~self.is_backward))
-        callers = follow(innermost(self.parents, is_operator), self.parents[rows])
+        rows = inside[(is_operator & (self.is_node | ~self.is_backward))[inside]]
+        operators = np.full(len(self.host), -1)
+        operators[inside] = _innermost_among(inside, self.parents[inside], is_operator)
+        callers = follow(operators, self.parents[rows])
         direct = (callers >= 0) & self.is_backward[callers]
         rows, nodes = rows[direct], self.node[callers[direct]]
         numbered = (ints(self.host, "sequence")[rows] >= 0) & ~self.is_node[rows]
@@ -236,12 +251,12 @@ class _HostEvents:
         np.maximum.at(last, nodes, np.arange(len(rows)))
         # A custom Function is numbered even with gradients off, so alone it proves nothing.
         proven = np.zeros(len(self.host), bool)
-        proven[nodes[numbered & named(self.host, _RECORDS_GRADIENTS)[rows]]] = True
+        proven[nodes[numbered & self._named(_RECORDS_GRADIENTS)[rows]]] = True
         return np.asarray(rows[numbered & proven[nodes] & ~numbered[last[nodes]]])
 
     def _open_on_training_thread(self, outer: Mask) -> Ints:
         """For each row of any thread, the innermost of these ranges on the training thread."""
-        found = innermost(self.parents, outer)
+        found = self._innermost_anchor(outer)
         threads = ints(self.host, "thread")
         users = np.flatnonzero(outer & ~self.is_library)
         if not len(users):
@@ -251,12 +266,18 @@ class _HostEvents:
             spans = {t: users[threads[users] == t] for t in np.unique(threads[users]).tolist()}
             thread = max(spans, key=lambda t: Intervals.of_rows(self.host, spans[t]).total)
         ranges, rows = users[threads[users] == thread], np.flatnonzero(threads != thread)
-        above = follow(found, self.parents)
         latest = np.searchsorted(self.starts[ranges], self.starts[rows], side="right") - 1
         found[rows] = follow(ranges, latest)
         while len(rows := rows[(found[rows] >= 0) & (self.ends[found[rows]] <= self.starts[rows])]):
-            found[rows] = above[found[rows]]
+            found[rows] = follow(found, self.parents[found[rows]])
         return found
+
+
+def _innermost_among(rows: Ints, parents: Ints, chosen: Mask) -> Ints:
+    """`innermost` for some rows and their `parents`, looking no further than these rows."""
+    places = np.full(len(chosen) + 1, -1)
+    places[rows] = np.arange(len(rows))
+    return follow(rows, innermost(places[parents], chosen[rows]))
 
 
 def _device_labels(trace: Trace, host: Labels) -> Labels:

@@ -48,7 +48,7 @@ def graph(
     if missed := resume_noting(torch_private_capture.sequence_number(root)):
         warnings.warn(
             f"stepscope: the graph may lack the regions {', '.join(map(repr, missed[:5]))}, which "
-            "stop noting their nodes after some thousand uses; the next forward pass will have them",
+            "stop noting their nodes after many uses; the next forward pass will have them",
             stacklevel=2,
         )
     nodes = read_graph(root, model)

@@ -46,7 +46,7 @@ def _store(plain: Path, folder: Path, stem: str) -> None:
     try:
         partial, final = _reserve(folder, stem)
         try:
-            with plain.open("rb") as source, igzip.open(partial, "wb") as target:
+            with plain.open("rb") as source, igzip.open(partial, "wb") as target:  # type: ignore[no-untyped-call]
                 shutil.copyfileobj(source, target, _PIECE_BYTES)
             partial.replace(final)
         except OSError:
