@@ -31,13 +31,19 @@ class Side:
     listings: dict[str, pl.DataFrame]  # name, ms and calls per step; none without traced steps
     notices: list[Notice]
 
+    @property
+    def traced_steps(self) -> Timing | None:
+        """A capture with no markers, or a function's calls, are no match for training steps."""
+        are_steps = self.traced and self.traced.basis == "trace" and not self.function
+        return self.traced if are_steps else None
+
 
 def diff_document(before: Side, after: Side, fail_above: float | None) -> dict[str, Any]:
     old, new = _like_with_like(before, after)
     change = time_change(old, new)
     breakdown = None
-    if before.traced and after.traced:
-        breakdown = breakdown_change(before.traced, after.traced)
+    if before.traced_steps and after.traced_steps:
+        breakdown = breakdown_change(before.traced_steps, after.traced_steps)
     breakdown = breakdown or breakdown_change(old, new)
     unknown = {name: why for name in LISTINGS if (why := _why_no_listing(name, before, after))}
     listings = {
@@ -64,16 +70,10 @@ def diff_document(before: Side, after: Side, fail_above: float | None) -> dict[s
 def _like_with_like(before: Side, after: Side) -> tuple[Timing, Timing]:
     if before.metered and after.metered:
         return before.metered, after.metered
-    old, new = _profiled_if_possible(before), _profiled_if_possible(after)
+    old, new = (side.traced_steps or side.metered or side.traced for side in (before, after))
+    assert old
+    assert new
     return old, new
-
-
-def _profiled_if_possible(side: Side) -> Timing:
-    """A capture with no markers, or a function's calls, are no match for training steps."""
-    has_steps = side.traced and side.traced.basis == "trace" and not side.function
-    timing = side.traced if has_steps else side.metered or side.traced
-    assert timing
-    return timing
 
 
 def _describe(side: Side, timing: Timing) -> dict[str, Any]:
@@ -123,7 +123,8 @@ def _verdict(
     noise = "noise unknown" if change["noise_unknown"] else f"± {change['margin_share']:.1%}"
     amount = f"{abs(change['share']):.1%} {'more' if change['ms'] > 0 else 'less'} time"
     verdict = f"{'Slower' if change['ms'] > 0 else 'Faster'}: {amount} a step ({noise}), {times}."
-    if breakdown and breakdown["change_ms"] * change["ms"] > 0:
+    # Profiled steps explain the metered ones only if they changed alike.
+    if breakdown and breakdown["change_ms"] / change["ms"] > _MAIN_PART_SHARE:
         shares = {p: r["change_ms"] / breakdown["change_ms"] for p, r in breakdown["parts"].items()}
         part = max(shares, key=lambda name: shares[name])
         if shares[part] > _MAIN_PART_SHARE:

@@ -118,7 +118,8 @@ class _Layout:
         return table.with_columns(pl.col("^(start|end|opens|closes|time)$") + self._shift_ns)
 
     def _derive(self, rows: pl.DataFrame, pid: int, track: str, category: str) -> None:
-        self._derived.append((self._tracks.place(rows, pid, track, may_nest=False), category))
+        if len(rows):
+            self._derived.append((self._tracks.place(rows, pid, track, may_nest=False), category))
 
     def _add_steps(self) -> None:
         excerpt, pid = self._exhibit.excerpt, self._device_pid or self._host_pid
@@ -144,15 +145,18 @@ class _Layout:
 
     def _place_host(self, host: pl.DataFrame) -> pl.DataFrame:
         pid, training = self._host_pid, self._exhibit.excerpt.steps.thread
+        is_node = pl.col("backward") | pl.Series(named(host, vocabulary.BACKWARD_NODE))
+        host = host.with_columns(is_node=is_node)
         placed = [self._place(host.clear(), pid, "", None)]
         threads = host.partition_by("thread", as_dict=True)
         for (thread,) in sorted(threads, key=lambda key: key[0] != training):
             rows, name = threads[thread,], f"thread {thread}{' (training)' * (thread == training)}"
             # A range starts and ends inside different stack frames, so they cannot share a track.
             placed.append(self._place(rows.filter(pl.col("kind") != "python"), pid, name, thread))
-            placed.append(self._place(rows.filter(kind="python"), pid, f"{name} Python", thread))
-            is_node = pl.Series(named(rows, vocabulary.BACKWARD_NODE)) | pl.col("backward")
-            self._derive(_region_runs(rows.filter(is_node)), pid, f"{name} regions", "region")
+            if len(frames := rows.filter(kind="python")):
+                placed.append(self._place(frames, pid, f"{name} Python", thread))
+            if len(nodes := rows.filter("is_node")):
+                self._derive(_region_runs(nodes), pid, f"{name} regions", "region")
         return pl.concat(placed)
 
     def _place_work(self, work: pl.DataFrame) -> pl.DataFrame:
