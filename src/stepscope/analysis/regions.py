@@ -17,8 +17,7 @@ __all__ = ["UNCOVERED", "attribute", "combine", "of_capture"]
 
 UNCOVERED = "(no region)"
 _PART = pl.Schema(
-    {"names": pl.List(pl.String), "steps": pl.Int64, "calls": pl.Int64}
-    | dict.fromkeys(PHASES, pl.Int64)
+    [("names", pl.List(pl.String)), *((name, pl.Int64()) for name in ("steps", "calls", *PHASES))]
 )
 
 

@@ -112,8 +112,8 @@ class profile:
             if is_dynamo_compiling():
                 return function(*args, **kwargs)
             call = next(calls.numbers)
-            is_left_out = calls.left_out_with and calls.left_out_with == rank_sources()
-            if is_left_out or (call not in wanted and call):
+            sources = calls.left_out_with
+            if (sources and sources == rank_sources()) or (call not in wanted and call):
                 return function(*args, **kwargs)
             if not (trace := self._trace_of(calls, name, call)):
                 return function(*args, **kwargs)

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
 _session_class = _profiler.profile
-_c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")  # absent from some builds
+_c10d = sys.modules.get("torch.distributed.distributed_c10d")  # absent from some builds
+_world: Any = _c10d._world if _c10d else SimpleNamespace(_default_pg=None)
 # The dictionary behind os.environ, whose own lookups take a microsecond.
 _environment = os.environ._data  # type: ignore[attr-defined]
 _RANK_KEY = os.environ.encodekey("RANK")
@@ -41,7 +43,7 @@ def profiler_is_warming_up() -> bool:
 
 def rank_sources() -> tuple[int, object]:
     """A value that changes when a program gives itself a new rank; far quicker than the rank."""
-    return id(_c10d and _c10d._world._default_pg), _environment.get(_RANK_KEY)
+    return id(_world._default_pg), _environment.get(_RANK_KEY)
 
 
 def open_user_range(name: str) -> object:
@@ -105,7 +107,7 @@ def remove_forward_hooks(module: torch.nn.Module, key: int) -> None:
 
 def saved_tensors(node: Node) -> Iterator[torch.Tensor]:
     """What `node` holds for backward. Nothing is unpacked, as that would rerun a checkpoint."""
-    for attribute in _saved_attributes(type(node)):  # type: ignore[arg-type]
+    for attribute in _saved_attributes(type(node)):
         try:
             slots = getattr(node, attribute)
         except RuntimeError:  # a list of tensors that an earlier backward pass has freed
