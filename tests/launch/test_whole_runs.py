@@ -34,6 +34,7 @@ def test_the_demo_finds_its_planted_fault_and_its_traces_agree_with_the_meter(cl
     assert re.search("input|loader", first["message"])
     for text in (done.stdout, Path("demo/report.txt").read_text()):
         assert report["verdict"][:40] in text
+    assert "straggler" in Path("demo/report.html").read_text()
 
 
 def test_without_torch_the_demo_says_what_to_install():

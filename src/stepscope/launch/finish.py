@@ -1,7 +1,6 @@
 """Ends a run: prints its report and leaves it in its folder, which is this module's argument."""
 
 import json
-import shlex
 import sys
 from pathlib import Path
 
@@ -88,7 +87,8 @@ def _report(folder: Path) -> None:
     print()
     console().print(view)
     warn(document["warnings"])
-    say(f"to see this again: stepscope report {shlex.quote(str(folder))}")
+    (folder / "report.html").write_text(run.html(), encoding="utf-8")
+    say(f"the full report is {folder / 'report.html'}")
 
 
 if __name__ == "__main__":
