@@ -49,7 +49,7 @@ def export(
         raise UsageError("export needs a trace, and there are only meter logs here")
     chosen = [run._rank(number) for number in ranks] if ranks else job.ranks
     _check_steps(chosen, steps)
-    notices = []
+    notices: list[Notice] = []
     if _events(chosen, steps) > _SMALL_EVENTS or (len(chosen) > _SMALL_RANKS and not ranks):
         chosen, steps, notices = _thinned(job, chosen, steps, keep_ranks=bool(ranks))
     if lacking := [rank.number for rank in chosen if not _captures(rank, steps)]:
