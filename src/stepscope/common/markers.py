@@ -8,3 +8,4 @@ GC = "stepscope.gc"
 PAUSED = "stepscope.paused:"  # followed by the pause's name
 CAPTURE = "stepscope.capture"  # the NVTX range that starts and stops nsys
 BACKWARD = " (backward)"  # ends a region's name on the live NVTX range around a backward node
+BACKWARD_PASS = f"{PREFIX}pass{BACKWARD}"  # the live NVTX range around a whole backward pass

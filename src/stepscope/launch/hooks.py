@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from stepscope.live.torch_private import is_in_backwardfrom torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepscope.launch.auto_meter import AutoMeter
 
@@ -84,7 +85,7 @@ def _enter_optimizer() -> bool:
     """Whether a step can end with this call."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return False  # a CUDA graph only records the work
-    if torch._C._current_graph_task_id() != -1:
+    if is_in_backward():
         _meter.note_step_in_backward()
         return False
     _meter.enter_optimizer()

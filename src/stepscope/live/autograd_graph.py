@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from stepscope.common.errors import StepscopeError, UsageError
-from stepscope.live import torch_private_capture
+from stepscope.live import torch_private
 from stepscope.live.graph_dot import to_dot
 from stepscope.live.graph_folding import fold
 from stepscope.live.graph_nodes import read_graph
@@ -45,7 +45,7 @@ def graph(
     if model is not None and not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     root = _node_of(tensor)
-    if missed := resume_noting(torch_private_capture.sequence_number(root)):
+    if missed := resume_noting(torch_private.sequence_number(root)):
         warnings.warn(
             f"stepscope: the graph may lack the regions {', '.join(map(repr, missed[:5]))}, which "
             "stop noting their nodes after many uses; the next forward pass will have them",

@@ -8,16 +8,15 @@ import torch
 from torch.autograd.graph import GradientEdge, Node
 
 from stepscope.common import markers
-from stepscope.live import nsys_ranges, region_log, torch_private_capture
+from stepscope.live import nsys_ranges, region_log, torch_private
 
 # Tells readers that a region which opens meanwhile is recompute.
-_PASS = f"{markers.PREFIX}pass{markers.BACKWARD}"
 
 
 @functools.cache
 def install() -> None:
     """A `with` block never sees its outputs, so its nodes are found when backward starts."""
-    torch_private_capture.wrap_backward(_run_with_ranges)
+    torch_private.wrap_backward(_run_with_ranges)
 
 
 class _NodeRanges:
@@ -38,7 +37,7 @@ class _NodeRanges:
 def _run_with_ranges(
     run: Callable[..., object], roots: Iterable[object], *args: Any, **kwargs: Any
 ) -> object:
-    if not nsys_ranges.recording or torch_private_capture.compiles_backward():
+    if not nsys_ranges.recording or torch_private.compiles_backward():
         return run(roots, *args, **kwargs)
     hooked = []
     for node, path in region_log.regions_of(region_log.walk(_nodes(roots))).items():
@@ -46,7 +45,7 @@ def _run_with_ranges(
         hooked.append(
             (ranges, node.register_prehook(ranges.open), node.register_hook(ranges.close))
         )
-    whole_pass = nsys_ranges.start(_PASS)
+    whole_pass = nsys_ranges.start(markers.BACKWARD_PASS)
     try:
         return run(roots, *args, **kwargs)
     finally:
@@ -66,4 +65,4 @@ def _nodes(roots: Iterable[object]) -> Iterable[Node]:
 
 
 for _function in (_run_with_ranges, _NodeRanges.open, _NodeRanges.close):
-    torch_private_capture.run_uncompiled(_function, with_callees=True)
+    torch_private.run_uncompiled(_function, with_callees=True)

@@ -18,10 +18,10 @@ from torch.compiler import is_dynamo_compiling
 
 from stepscope.common import markers
 from stepscope.common.errors import UsageError
-from stepscope.live import torch_private_capture, trace_files
+from stepscope.live import torch_private, trace_files
 from stepscope.live.capture import Capture
 from stepscope.live.ranks import current_rank
-from stepscope.live.torch_private_capture import rank_sources
+from stepscope.live.torch_private import rank_sources
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -127,7 +127,7 @@ class profile:
             with trace:
                 return await function(*args, **kwargs)
 
-        torch_private_capture.run_uncompiled(profiled, with_callees=False)
+        torch_private.run_uncompiled(profiled, with_callees=False)
         wrapper = profiled_coroutine if inspect.iscoroutinefunction(function) else profiled
         return cast(Function, functools.wraps(function)(wrapper))
 
@@ -202,4 +202,4 @@ for _function in (
     profile.__enter__,
     profile.__exit__,
 ):
-    torch_private_capture.run_uncompiled(_function, with_callees=True)
+    torch_private.run_uncompiled(_function, with_callees=True)

@@ -35,4 +35,4 @@ class GcWatch:
             self._range = None
 
 
-torch_private.hide_from_compiler(GcWatch._on_collection)
+torch_private.run_uncompiled(GcWatch._on_collection, with_callees=True)

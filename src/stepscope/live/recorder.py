@@ -276,7 +276,8 @@ class Recorder:
         plan, number = self._plan, self._options.first_step + self._steps
         capture = plan.capture
         plan.move_to(number)
-        if plan.capture is not capture or mark is None:  # no step pays for the profiler's start
+        # No step pays for the profiler's start, or for the meter's own.
+        if plan.capture is not capture or not self._steps or (self._device and mark is None):
             now, mark = self._now(), self._mark()
         self._cpu_start, self._gc.total_ns = clocks.thread_time(), 0
         if plan.is_count_due(number) and self._ledger.wants_counts():

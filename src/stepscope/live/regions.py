@@ -14,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 from stepscope.common.errors import UsageError
 from stepscope.common.text import compile_pattern
-from stepscope.live import backward_ranges, nsys_ranges, torch_private_capture
+from stepscope.live import backward_ranges, nsys_ranges, torch_private
 from stepscope.live.capture import recordable
 from stepscope.live.region_log import log
-from stepscope.live.torch_private_capture import next_sequence_number, profiler_is_running
+from stepscope.live.torch_private import next_sequence_number, profiler_is_running
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 ModuleFilter = str | type | tuple[type, ...] | Callable[[str, nn.Module], bool]
@@ -67,7 +67,7 @@ class Region:
         log.events.append((next_sequence_number(), self._name, True))
         handle = None
         if profiler_is_running():
-            handle = torch_private_capture.open_user_range(recordable(self._name))
+            handle = torch_private.open_user_range(recordable(self._name))
         if pushed := nsys_ranges.recording:
             backward_ranges.install()
             nsys_ranges.push(self._name)
@@ -82,7 +82,7 @@ class Region:
         if pushed:
             nsys_ranges.pop()
         if handle is not None:
-            torch_private_capture.close_user_range(handle)
+            torch_private.close_user_range(handle)
         log.events.append((next_sequence_number(), self._name, False))
 
     def __call__(self, function: Function) -> Function:
@@ -102,7 +102,7 @@ class Region:
                 return await function(*args, **kwargs)
 
         # Every decorated function shares this code, and would share its limit of recompiles.
-        torch_private_capture.run_uncompiled(in_region, with_callees=False)
+        torch_private.run_uncompiled(in_region, with_callees=False)
         wrapper = await_in_region if inspect.iscoroutinefunction(function) else in_region
         return cast(Function, functools.wraps(function)(wrapper))
 
@@ -144,11 +144,11 @@ class ModuleTags:
         self._modules = [module for _, module in modules]
         for name, module in modules:
             tag = Region(name)
-            torch_private_capture.add_forward_hooks(module, self._key, tag._open, tag._close)
+            torch_private.add_forward_hooks(module, self._key, tag._open, tag._close)
 
     def remove(self) -> None:
         while self._modules:
-            torch_private_capture.remove_forward_hooks(self._modules.pop(), self._key)
+            torch_private.remove_forward_hooks(self._modules.pop(), self._key)
 
     def __enter__(self) -> Self:
         return self
@@ -223,4 +223,4 @@ for _function in (
     Region._open,
     Region._close,
 ):
-    torch_private_capture.run_uncompiled(_function, with_callees=True)
+    torch_private.run_uncompiled(_function, with_callees=True)
