@@ -10,10 +10,10 @@ import polars as pl
 from stepscope.analysis.breakdown import Timeline, idle_until_launch, input_rows
 from stepscope.analysis.steps import Steps
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, of_kind, take
+from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
 from stepscope.trace.links import blocking_calls, launch_times
-from stepscope.trace.nesting import innermost, outermost, own_share
+from stepscope.trace.nesting import innermost, outermost, own_share, sum_into
 from stepscope.trace.schema import Trace
 
 SCHEMA = {
@@ -24,6 +24,7 @@ SCHEMA = {
     "count": pl.Int64(),
 }
 _NAMES_A_LEVEL = 8
+_Row = tuple[str, str, str, int, int]
 
 
 def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
@@ -34,7 +35,7 @@ def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
     collecting = Intervals.of_rows(trace.host, named(trace.host, vocabulary.GC))
     host_time = lost["host"] - collecting
     launched = steps.on_host.holds(launch_times(trace, "start", -NEVER))
-    frames = [
+    rows = [
         _total("gc", (lost["host"] & collecting).total, len((collecting & steps.on_host).starts)),
         _total("host", host_time.total, len(np.unique(ints(trace.device, "launch")[launched]))),
         _total("work", lost["compute"].total, int(launched.sum())),
@@ -44,7 +45,7 @@ def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
         *_work_evidence(trace, "copy", lost["copy"], places),
         *_work_evidence(trace, "communication", lost["communication"], places),
     ]
-    return pl.concat([pl.DataFrame(schema=SCHEMA), *frames])
+    return pl.DataFrame(rows, schema=SCHEMA, orient="row")
 
 
 class _Places:
@@ -64,27 +65,31 @@ class _Places:
             "line": innermost(parents, lines) if lines.any() else np.full(len(host), -1),
         }
 
-    def tally(self, cause: str, rows: Ints, amounts: Ints) -> list[pl.DataFrame]:
+    def tally(self, cause: str, rows: Ints, amounts: Ints) -> list[_Row]:
         rows, amounts = rows[amounts > 0], amounts[amounts > 0]
-        frames = []
-        for level, places in self._levels.items():
-            found = follow(places, rows)
-            frames.append(_ranked(cause, level, take(self._names, found), amounts, found))
-        return frames
+        return [
+            row
+            for level, places in self._levels.items()
+            for row in _ranked(cause, level, self._names, follow(places, rows), amounts)
+        ]
 
 
-def _total(cause: str, ns: int, count: int) -> pl.DataFrame:
-    return pl.DataFrame([(cause, "total", "", ns, count)], schema=SCHEMA, orient="row")
+def _total(cause: str, ns: int, count: int) -> _Row:
+    return cause, "total", "", ns, count
 
 
-def _ranked(cause: str, level: str, names: pl.Series, amounts: Ints, events: Ints) -> pl.DataFrame:
-    rows = pl.DataFrame({"name": names, "ns": amounts, "event": events}).drop_nulls("name")
-    if rows.is_empty():
-        return pl.DataFrame(schema=SCHEMA)
-    totals = rows.group_by("name").agg(pl.col("ns").sum(), count=pl.col("event").n_unique())
-    totals = totals.with_columns(cause=pl.lit(cause), level=pl.lit(level))
-    totals = totals.select(pl.col(name).cast(dtype) for name, dtype in SCHEMA.items())
-    return totals.sort("ns", "name", descending=[True, False]).head(_NAMES_A_LEVEL)
+def _ranked(cause: str, level: str, names: pl.Series, events: Ints, amounts: Ints) -> list[_Row]:
+    """Adds up the amounts by the name of their event, a row of `names` or -1."""
+    totals = sum_into(events, amounts, len(names))
+    events = np.flatnonzero(totals)
+    if not len(events):
+        return []
+    codes = names.to_physical().to_numpy()[events]
+    _, examples, groups, counts = np.unique(codes, True, True, True)
+    sums = sum_into(groups, totals[events], len(counts))
+    found = zip(names[events[examples]].to_list(), sums.tolist(), counts.tolist(), strict=True)
+    largest = sorted(found, key=lambda entry: (-entry[1], entry[0]))[:_NAMES_A_LEVEL]
+    return [(cause, level, *entry) for entry in largest]
 
 
 def _time_in_rows(trace: Trace, time: Intervals, rows: Mask) -> Ints:
@@ -94,9 +99,7 @@ def _time_in_rows(trace: Trace, time: Intervals, rows: Mask) -> Ints:
     return own_share(ints(trace.host, "parent"), held)
 
 
-def _host_evidence(
-    trace: Trace, steps: Steps, idle: Intervals, places: _Places
-) -> list[pl.DataFrame]:
+def _host_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places) -> list[_Row]:
     """Idle time goes to the thread that launches next while it is busy, else to the main one."""
     threads = ints(trace.host, "thread")
     launchers = follow(threads, ints(trace.device, "launch"))
@@ -111,18 +114,14 @@ def _host_evidence(
     return places.tally("host", np.arange(len(amounts)), amounts)
 
 
-def _input_evidence(
-    trace: Trace, steps: Steps, idle: Intervals, places: _Places
-) -> list[pl.DataFrame]:
+def _input_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places) -> list[_Row]:
     amounts = _time_in_rows(trace, idle, ints(trace.host, "thread") == steps.thread)
-    waits = steps.on_host.holds(ints(trace.host, "start")[input_rows(trace, steps)])
+    waits = steps.on_host.holds(Intervals.of_rows(trace.host, input_rows(trace, steps)).starts)
     total = _total("input", idle.total, int(waits.sum()))
     return [total, *places.tally("input", np.arange(len(amounts)), amounts)]
 
 
-def _sync_evidence(
-    trace: Trace, steps: Steps, idle: Intervals, places: _Places
-) -> list[pl.DataFrame]:
+def _sync_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places) -> list[_Row]:
     """A sync costs the idle time after it, up to the lead that the host gave up in it."""
     calls = np.flatnonzero(blocking_calls(trace))
     calls = calls[steps.on_host.holds(ints(trace.host, "start")[calls])]
@@ -135,22 +134,18 @@ def _sync_evidence(
     for index, (gained, wanted) in enumerate(zip(leads.tolist(), idle_after.tolist(), strict=True)):
         costs[index] = cost = min(lead + gained, wanted)
         lead += gained - cost
-    names = take(trace.host["name"], calls)
     return [
         _total("sync", int(costs.sum()), len(calls)),
-        _ranked("sync", "work", names, costs, calls),
+        *_ranked("sync", "work", trace.host["name"], calls, costs),
         *places.tally("sync", calls, costs),
     ]
 
 
-def _work_evidence(
-    trace: Trace, kind: str, exposed: Intervals, places: _Places
-) -> list[pl.DataFrame]:
-    work = trace.device.select("name", "start", "end", "launch").filter(of_kind(trace.device, kind))
-    amounts = exposed.time_within(ints(work, "start"), ints(work, "end"))
-    felt = np.flatnonzero(amounts)
+def _work_evidence(trace: Trace, kind: str, exposed: Intervals, places: _Places) -> list[_Row]:
+    device, work = trace.device, np.flatnonzero(of_kind(trace.device, kind))
+    amounts = exposed.time_within(ints(device, "start")[work], ints(device, "end")[work])
     return [
-        _total(kind, exposed.total, len(felt)),
-        _ranked(kind, "work", take(work["name"], felt), amounts[felt], felt),
-        *places.tally(kind, ints(work, "launch"), amounts),
+        _total(kind, exposed.total, int(np.count_nonzero(amounts))),
+        *_ranked(kind, "work", device["name"], work, amounts),
+        *places.tally(kind, ints(device, "launch")[work], amounts),
     ]

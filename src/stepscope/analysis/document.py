@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from stepscope.analysis import meter
+from stepscope.analysis import memory, meter, roofline
 from stepscope.analysis.findings.choosing import HEAVY_OVERHEAD, all_findings
 from stepscope.analysis.job import Job
 from stepscope.analysis.rank_entries import function_entry, metered_entry, traced_entry
@@ -41,6 +41,8 @@ def full_document(
     findings = all_findings(job, logs, replay, document["profiler_overhead"])
     document |= {
         "breakdown_ms": mean_breakdown(job.steps),
+        "memory": memory.overview(job.table_parts("memory")) if job.ranks else None,
+        "flop_utilisation": _flop_utilisation(job, document["step_time_ms"]["mean"], options),
         "replay": accuracy(job, replay) if replay and job.ranks else None,
         "findings": [asdict(finding) for finding in findings],
     }
@@ -50,6 +52,14 @@ def full_document(
 def warning_list(notices: Iterable[Notice]) -> list[dict[str, Any]]:
     ordered = sorted(dict.fromkeys(notices), key=lambda notice: notice.kind not in _GRAVEST)
     return [asdict(notice) for notice in ordered]
+
+
+def _flop_utilisation(
+    job: Job, step_ms: float | None, options: FlopOptions
+) -> dict[str, Any] | None:
+    if not job.ranks or not step_ms:
+        return None
+    return roofline.utilisation(job.table_parts("roofline"), step_ms, options.peak_flops)
 
 
 def _training(job: Job, logs: list[MeterLog]) -> Job:

@@ -51,8 +51,17 @@ class Job:
     def has_device(self) -> bool:
         return any(c.device_events for rank in self.ranks for c in rank.captures)
 
+    @cached_property
+    def _stacked(self) -> dict[str, pl.DataFrame]:
+        return {}
+
     def table_parts(self, name: str) -> pl.DataFrame:
         """Every capture's part of a table; `timed` marks those whose steps count overall."""
+        if name not in self._stacked:
+            self._stacked[name] = self._stack(name)
+        return self._stacked[name]
+
+    def _stack(self, name: str) -> pl.DataFrame:
         timed = {id(capture) for rank in self.timed_ranks for capture in rank.timed}
         return stack(
             capture.tables[name].with_columns(

@@ -32,8 +32,10 @@ def traced_entry(rank: Rank, clock_offset_ns: int | None) -> dict[str, Any]:
 
 def metered_entry(log: MeterLog, most_steps: int) -> dict[str, Any]:
     """The same keys for a rank with no trace. Of the breakdown, the meter knows only `input`."""
-    columns = {"time": "time_ns", "input": "input_ns", "excluded": pl.col("excluded").is_not_null()}
-    listed, timed = (rows.select("step", **columns) for rows in (log.steps, timed_steps(log)))
+    listed, timed = (
+        rows.select("step", pl.col("excluded").is_not_null(), time="time_ns", input="input_ns")
+        for rows in (log.steps, timed_steps(log))
+    )
     return {
         "rank": log.rank,
         "source": log.source,

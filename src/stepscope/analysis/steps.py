@@ -65,6 +65,8 @@ class _Markers:
 
 
 def find_steps(trace: Trace, marker: re.Pattern[str] | None = None) -> Steps:
+    if trace.recorded_steps and (marker is None or marker.pattern == trace.recorded_marker):
+        return Steps(**trace.recorded_steps)
     found = _given_markers(trace, marker) if marker else _usual_markers(trace)
     if found is None:
         return _whole_capture(trace)

@@ -35,7 +35,7 @@ def utilisation(
     """The report's keys on FLOPs. `metered` is its `meter`, and `step_ms` the headline mean."""
     metered = metered or {}
     profiled = job.steps["flops"].mean() if "flops" in job.steps.columns else None
-    flops = {
+    flops: dict[str, Any] = {
         "mfu": options.flops_per_step or metered.get("model_flops_per_step"),
         "hfu": metered.get("hardware_flops_per_step") or profiled,
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from stepscope import __version__
-from stepscope.cli import demo, report, run, steps, table, whatif
+from stepscope.cli import demo, diff, export, report, run, steps, table, whatif
 from stepscope.common.errors import StepscopeError
 from stepscope.common.text import printable
 
@@ -22,6 +22,8 @@ app.command()(report.report)
 app.command()(steps.steps)
 app.command()(table.table)
 app.command()(whatif.whatif)
+app.command()(diff.diff)
+app.command()(export.export)
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(demo.demo)
 

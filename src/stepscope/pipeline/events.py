@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 
 from stepscope.analysis.summary import Capture, Excerpt
 from stepscope.pipeline.passes import Task, extract
-from stepscope.pipeline.workers import local_pool, run_all
+from stepscope.pipeline.workers import is_open, local_pool, run_all
 from stepscope.readers.source import unpacked_size
 
 Request = tuple[Capture, list[int] | None]  # step numbers, or None for the whole capture
@@ -34,7 +34,7 @@ class EventStore:
     def _extract(
         self, calls: list[tuple[Task, dict[int, list[int] | None]]]
     ) -> list[dict[int, Excerpt]]:
-        if self._executor and calls:
+        if self._executor and calls and is_open(self._executor):
             return run_all(self._executor, extract, calls)
         with local_pool([unpacked_size(task.path) for task, _ in calls]) as pool:
             return run_all(pool, extract, calls) if pool else [extract(*call) for call in calls]

@@ -22,6 +22,7 @@ from stepscope.analysis.tables import TABLES
 from stepscope.analysis.utilisation import FlopOptions
 from stepscope.common.errors import InputError, UsageError
 from stepscope.common.text import format_ranks
+from stepscope.pipeline.comparing import compare
 from stepscope.pipeline.events import EventStore
 from stepscope.trace.meter_schema import MeterLog
 
@@ -86,12 +87,30 @@ class Run:
         document = whatif_document(self._job, self._thorough_replay, change)
         return {**document, "warnings": self._reading_warnings()}
 
+    def diff(self, after: "Run", *, fail_above: float | None = None) -> dict[str, Any]:
+        """The document of `stepscope diff --json`, from this run to `after`."""
+        return compare(self, after, fail_above)
+
+    def html(self) -> str:
+        """The page of `stepscope report --html`. A notebook shows it for the run itself."""
+        return self._page(self.report())
+
     def events(self, rank: int) -> pl.DataFrame:
         """Every host event and piece of device work of a rank. Reads its files again."""
         frames: list[pl.DataFrame] = []
         for excerpt in self._store.fetch([(c, None) for c in self._rank(rank).captures]):
             frames.append(event_table(excerpt, first_id=sum(map(len, frames))))
         return pl.concat(frames)
+
+    def _repr_html_(self) -> str:
+        from stepscope.render.html import notebook_view
+
+        return notebook_view(self.html())
+
+    def _page(self, report: dict[str, Any]) -> str:
+        from stepscope.pipeline.page import report_page  # Jinja would slow every other command
+
+        return report_page(self, report)
 
     def _top_table(self) -> pl.DataFrame | None:
         """What the report lists as taking most time."""

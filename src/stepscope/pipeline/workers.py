@@ -78,6 +78,15 @@ def dask_executor(address: str) -> Iterator[Executor]:
         yield client.get_executor(pure=False)
 
 
+def is_open(executor: Executor) -> bool:
+    """A run outlives the `with` block of the executor that it was loaded on."""
+    try:
+        executor.submit(int)
+    except RuntimeError:
+        return False
+    return True
+
+
 def run_all(
     executor: Executor,
     function: Callable[..., Result],

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from stepscope.common.errors import InputError
 
@@ -13,6 +13,7 @@ MAX_UNPACKED_BYTES = 200 << 30
 # Real traces pack 10 to 40 times; deflate itself tops out near 1,030.
 MAX_PACKING_RATIO = 500
 _RATIO_APPLIES_FROM = 256 << 20
+_HEAD_BYTES = 1 << 16
 _USUAL_RATIO = 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -40,15 +41,19 @@ class Source:
         try:
             with self.path.open("rb") as file:
                 packed = file.peek(2).startswith(_GZIP_MAGIC)
-                yield from self._unpack(file) if packed else self._read(file)
+                yield from self._unpack(file) if packed else self._read(file, BLOCK_BYTES)
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}") from None
 
     def head(self) -> bytes:
-        """The first block, enough to tell the format."""
-        return next(iter(self), b"")
+        """The first bytes, enough to tell the format."""
+        head = b""
+        for block in self:
+            if len(head := head + block) >= _HEAD_BYTES:
+                break
+        return head
 
-    def _read(self, file: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    def _read(self, file: BinaryIO, size: int) -> Iterator[bytes]:
         while block := file.read(size):
             if self._progress:
                 self._progress(len(block))
@@ -66,7 +71,7 @@ class Source:
                     inflater = isal_zlib.decompressobj(wbits=31)
                 try:
                     block = inflater.decompress(packed, BLOCK_BYTES)
-                except isal_zlib.error:
+                except igzip_lib.IsalError:
                     self.damage = "its gzip data are damaged"
                     return
                 packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

@@ -1,6 +1,7 @@
 """Tables for the terminal: `stepscope table` and `stepscope steps`."""
 
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import polars as pl
@@ -8,8 +9,9 @@ from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from stepscope.analysis.memory import CAPTION_COLUMNS
 from stepscope.common.text import plural, printable
-from stepscope.render.cells import cell, duration
+from stepscope.render.cells import cell, duration, plain
 from stepscope.render.terminal import headline
 
 # Columns that JSON and CSV have, and for which a terminal has no room.
@@ -43,6 +45,11 @@ def columns_view(
 
 def table_view(table: pl.DataFrame, limit: int, width: int) -> Text:
     shown = table.head(limit) if limit else table
+    caption = Text()
+    if "peak_allocated_bytes" in shown.columns:
+        caption, shown = _memory_caption(shown.row(0, named=True)), shown.drop(CAPTION_COLUMNS)
+    if "flops_per_s" in shown.columns:
+        shown = shown.drop("flops", "bytes", "bytes_per_s")
     if "short_name" in shown.columns:
         shown = shown.with_columns(name="short_name").drop("short_name")
     if "depth" in shown.columns:
@@ -58,23 +65,41 @@ def table_view(table: pl.DataFrame, limit: int, width: int) -> Text:
     )
     if hidden := len(table) - len(shown):
         view.append(f"\n{plural(hidden, 'more row')}; --limit 0 shows all", "dim")
-    return view
+    return caption + view
+
+
+def _memory_caption(peak: dict[str, Any]) -> Text:
+    allocated = "at least " * peak["peak_is_lower_bound"] + cell(
+        "bytes", peak["peak_allocated_bytes"]
+    )
+    parts = [f"Peak on rank {peak['rank']}: {allocated} allocated"]
+    for key, words in (
+        ("peak_reserved_bytes", "{} reserved"),
+        ("device_memory_bytes", "of {}"),
+        ("step", "in step {}"),
+        ("time_in_step_ms", "{} into it"),
+        ("peak_operator", "during {}"),
+        ("peak_region", "in {}"),
+    ):
+        parts += [words.format(cell(key, peak[key]))] if peak[key] is not None else []
+    return plain(", ".join(parts) + ". Alive then:", "bold") + Text("\n")
 
 
 def steps_view(document: dict[str, Any], width: int) -> RenderableType:
     """A row a step of one rank; over several, each step's spread."""
     by_step: dict[tuple[int, int], list[tuple[float, int, bool]]] = {}
-    for rank in document["ranks"]:
+    ranks = [rank for rank in document["ranks"] if rank["step_marker"]] or document["ranks"]
+    for rank in ranks:
         seen: dict[int, int] = {}  # several captures may repeat a number
         for step in rank["steps"]:
             seen[step["step"]] = repeat = seen.get(step["step"], 0) + 1
             entry = (step["time_ms"], rank["rank"], step["excluded"])
             by_step.setdefault((repeat, step["step"]), []).append(entry)
-    several = len(document["ranks"]) > 1
+    several = len(ranks) > 1
     rows = []
     for (_, number), entries in sorted(by_step.items()):
         entries.sort()
-        row = [str(number), duration(entries[len(entries) // 2][0])]
+        row = [str(number), duration(median(entry[0] for entry in entries))]
         if several:
             row += [duration(entries[0][0]), duration(entries[-1][0]), str(entries[-1][1])]
         rows.append([*row, "excluded" if any(entry[2] for entry in entries) else ""])

@@ -21,7 +21,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 def report_view(report: dict[str, Any], top: pl.DataFrame | None) -> RenderableType:
     """`top` is the kernels table, or the operators table where there is no device."""
-    sections = [
+    sections: list[list[RenderableType]] = [
         [plain(report["verdict"], "bold"), *headline(report)],
         list(_breakdown(report)),
         list(_findings(report)),
@@ -94,6 +94,10 @@ def _usage(report: dict[str, Any]) -> str:
         return f"{', '.join(parts)} of {amount(peak['flops'], 'FLOP/s')} ({origin})"
     if rate := (report["meter"] or {}).get("model_flops_per_s"):
         return f"{amount(rate, 'FLOP/s')} a rank; no known peak, so no MFU"
+    if counted := report.get("flop_utilisation"):
+        share = f", {percent(counted['share'])} of the peak" if counted["share"] else ""
+        coverage = f"operators with shapes: {percent(counted['coverage'])} of compute"
+        return f"{amount(counted['flops_per_s'], 'FLOP/s')}{share} ({coverage})"
     return ""
 
 

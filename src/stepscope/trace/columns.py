@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -12,11 +12,15 @@ from stepscope.trace.intervals import Ints, Mask
 
 
 def ints(table: pl.DataFrame, column: str, missing: int = -1) -> Ints:
-    return table[column].fill_null(missing).to_numpy().astype(np.int64, copy=False)
+    values = table[column]
+    filled = values.fill_null(missing) if values.null_count() else values
+    return filled.to_numpy().astype(np.int64, copy=False)
 
 
 def of_kind(table: pl.DataFrame, *kinds: str) -> Mask:
-    return table["kind"].is_in(kinds).to_numpy()
+    column = table["kind"]
+    wanted = np.array([kind in kinds for kind in cast(pl.Enum, column.dtype).categories.to_list()])
+    return wanted.take(column.to_physical().to_numpy())
 
 
 def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
@@ -25,12 +29,15 @@ def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
 
 def per_name(names: pl.Series, value_of: Callable[[str], Any], dtype: DTypeLike) -> NDArray[Any]:
     """`value_of` each entry of a categorical column; zero for a null."""
-    distinct = names.unique().drop_nulls()
-    codes = distinct.to_physical().to_numpy()
-    null_code = int(codes.max(initial=0)) + 1
-    values = np.zeros(null_code + 1, dtype)
-    values[codes] = [value_of(name) for name in distinct.cast(pl.String)]
-    return values[names.to_physical().fill_null(null_code).to_numpy()]
+    codes = names.to_physical().to_numpy()
+    if names.null_count():  # then the codes come as floats, with NaN for a null
+        codes = np.nan_to_num(codes + 1).astype(np.uint32)
+    example = np.full(int(codes.max(initial=0)) + 1, -1, np.int32)
+    example[codes] = np.arange(len(codes), dtype=np.int32)
+    present = np.flatnonzero(example >= 0)
+    values = np.zeros(len(example), dtype)
+    values[present] = [0 if n is None else value_of(n) for n in names[example[present]].to_list()]
+    return values.take(codes)
 
 
 def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:
@@ -47,7 +54,7 @@ def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:
 
 def take(column: pl.Series, rows: Ints) -> pl.Series:
     """The column's entries at `rows`; null where a row is -1."""
-    return column.gather(pl.Series(rows).replace(-1, None))
+    return column.clone().extend_constant(None, 1)[rows]
 
 
 def follow(links: Ints, rows: Ints, missing: int = -1) -> Ints:

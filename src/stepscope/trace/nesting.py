@@ -45,7 +45,7 @@ def sum_into(rows: Ints, amounts: Ints, size: int) -> Ints:
 
 def own_share(parents: Ints, amounts: Ints) -> Ints:
     """Each row's amount less that of its children."""
-    return np.maximum(amounts - sum_into(parents, amounts, len(parents)), 0)
+    return (amounts - sum_into(parents, amounts, len(parents))).clip(0)
 
 
 def with_descendants(parents: Ints, amounts: Ints) -> Ints:

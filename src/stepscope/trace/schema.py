@@ -6,6 +6,7 @@ record is null. A reader passes the columns that it has to `conform`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -91,9 +92,14 @@ def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     """`frame` with exactly the schema's columns and types; missing columns are null."""
     if frame.is_empty():
         return pl.DataFrame(schema=schema)
-    return frame.select(
-        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
-        for name, dtype in schema.items()
+    present = {column.name: column for column in frame}
+    return pl.DataFrame(
+        [
+            present[name].cast(dtype)
+            if name in present
+            else pl.Series(name, dtype=dtype).clear(len(frame))
+            for name, dtype in schema.items()
+        ]
     )
 
 
@@ -131,3 +137,6 @@ class Trace:
     notices: tuple[Notice, ...] = ()  # a file's own go on its first trace
     cut_short: bool = False  # the file ends early, so events may be missing anywhere
     device_lost: bool = False  # the process used a device, but none of its work is in the file
+    # Only from an export: the fields of `Steps` as found in its source, and by which `--marker`.
+    recorded_steps: Mapping[str, Any] | None = None
+    recorded_marker: str | None = None

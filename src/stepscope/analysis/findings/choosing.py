@@ -7,7 +7,9 @@ import polars as pl
 from stepscope.analysis import lateness
 from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding, largest_first
 from stepscope.analysis.findings.lost_time import find_lost_time
+from stepscope.analysis.findings.memory import find_memory_risks, find_metered_memory_risks
 from stepscope.analysis.findings.metered import find_metered_losses
+from stepscope.analysis.findings.slow_operators import find_slow_operators
 from stepscope.analysis.findings.stragglers import find_stragglers
 from stepscope.analysis.findings.uneven import find_uneven_steps
 from stepscope.analysis.job import Job
@@ -24,6 +26,8 @@ def all_findings(
     job: Job, logs: list[MeterLog], replay: Replay | None, overhead: float | None
 ) -> list[Finding]:
     findings = [*find_stragglers(lateness.of_traces(job)), *find_lost_time(job)]
+    if job.timed_ranks:
+        findings += find_slow_operators(job.table_parts("roofline"), mean_ms(job.steps, "time"))
     if replay and job.ranks:
         findings = with_replayed_savings(findings, job, replay)
     if overhead is not None and overhead > HEAVY_OVERHEAD:
@@ -31,16 +35,25 @@ def all_findings(
     metered = lateness.metered_steps(logs) if logs else pl.DataFrame()
     if len(metered):
         findings = _with_metered(findings, metered)
-    findings = [_as_large_as_its_cause(finding, findings) for finding in findings]
-    return largest_first(findings + find_uneven_steps(metered if len(metered) else job.steps))
+    findings += find_uneven_steps(metered if len(metered) else job.steps)
+    findings = [_in_line_with_its_cause(finding, findings) for finding in findings]
+    return largest_first(findings + _memory_risks(job, logs))
 
 
-def _as_large_as_its_cause(finding: Finding, findings: list[Finding]) -> Finding:
-    """A straggler and its own wait for input, say, have one fix and so one saving."""
-    if finding.kind == "straggler" and finding.details["cause"] in ("input", "gc"):
-        for other in findings:
-            if (other.kind, other.ranks) == (finding.details["cause"], finding.ranks):
+def _memory_risks(job: Job, logs: list[MeterLog]) -> list[Finding]:
+    traced = find_memory_risks(job.table_parts("memory")) if job.ranks else []
+    known = {finding.details["risk"] for finding in traced}
+    return traced + [f for f in find_metered_memory_risks(logs) if f.details["risk"] not in known]
+
+
+def _in_line_with_its_cause(finding: Finding, findings: list[Finding]) -> Finding:
+    """A straggler or slow steps have the same fix as the input or gc that causes them."""
+    for other in findings:
+        if other.kind in ("input", "gc") and other.kind == finding.details.get("cause"):
+            if finding.kind == "straggler" and other.ranks == finding.ranks:
                 return replace(finding, saving_ms=other.saving_ms, saving_from=other.saving_from)
+            if finding.kind == "uneven_steps":
+                return replace(finding, saving_ms=min(finding.saving_ms or 0, other.saving_ms or 0))
     return finding
 
 

@@ -99,7 +99,7 @@ def _loss(job: Job, causes: pl.DataFrame, cause: str) -> _Loss | None:
     ranks = [
         rank
         for rank in job.timed_ranks
-        if lost.get(rank.number, 0) >= max(WORTHWHILE_SHARE * rank.counted["time"].sum(), 1)
+        if lost.get(rank.number, 0) >= max(WORTHWHILE_SHARE * int(rank.counted["time"].sum()), 1)
     ]
     if not ranks:
         return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepscope.analysis.attribution import Attribution, attribute
 from stepscope.analysis.breakdown import input_rows, split_time
@@ -50,7 +51,7 @@ class Costs:
     def own_time(self) -> Floats:
         """For each of OWN_CAUSES and each step: the rank's own time, without waiting."""
         opens, closes = ints(self._steps.table, "opens"), ints(self._steps.table, "closes")
-        rows = []
+        rows: list[ArrayLike] = []
         for cause in OWN_CAUSES:
             if cause in self.host_time:
                 rows.append((self.host_time[cause] - self.model.waiting).time_within(opens, closes))

@@ -45,6 +45,7 @@ class Replay:
         ]
         self.joined_ranks = _add_durations(graph, models, matching.rows, clocks)
         self.schedule = graph.finish()
+        self._solved: dict[int, float] = {}
         self.ranks = [Costs(model) for model in models]
         self.step_count = sum(len(rank.measured_ns) for rank in self.ranks)
         self.measured_ms = sum(int(r.measured_ns.sum()) for r in self.ranks) / self.step_count / 1e6
@@ -72,9 +73,13 @@ class Replay:
 
     def predict(self, change: Change) -> float:
         """The mean step time in ms."""
-        times = self.schedule.solve(self.weights(change))
-        spans = (np.diff(times[rank.model.boundaries[[0, -1]]])[0] for rank in self.ranks)
-        return float(sum(spans)) / self.step_count / 1e6
+        weights = self.weights(change)
+        # Many changes, such as removing what a trace does not have, come to the same weights.
+        if (key := hash(weights.tobytes())) not in self._solved:
+            times = self.schedule.solve(weights)
+            spans = (np.diff(times[rank.model.boundaries[[0, -1]]])[0] for rank in self.ranks)
+            self._solved[key] = float(sum(spans)) / self.step_count / 1e6
+        return self._solved[key]
 
     def weights(self, change: Change) -> Floats:
         edges = self.schedule.edges

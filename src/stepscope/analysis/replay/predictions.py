@@ -1,5 +1,6 @@
 """The replay's results as documents: `whatif --json`, and the savings of findings."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import polars as pl
 from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding
 from stepscope.analysis.job import Job
 from stepscope.analysis.ranks import missing_ranks
-from stepscope.analysis.replay.changes import CAUSES, Change
+from stepscope.analysis.replay.changes import CAUSES, Change, Scale
 from stepscope.analysis.replay.critical_path import critical_path
 from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay
 from stepscope.analysis.statistics import mean_ms
@@ -66,8 +67,8 @@ def with_replayed_savings(findings: list[Finding], job: Job, replay: Replay) -> 
     replayed = {rank.model.rank for rank in replay.ranks}
     kept = []
     for finding in findings:
-        if finding.kind in CAUSES and replayed & set(finding.ranks):
-            saving = _saving(replay, finding.kind)
+        if finding.kind in (*CAUSES, "slow_operator") and replayed & set(finding.ranks):
+            saving = _saving(replay, finding)
             if not _is_in_sample(finding, job, replay):
                 kept.append(finding)
             elif saving >= WORTHWHILE_SHARE * replay.measured_ms:
@@ -79,7 +80,14 @@ def with_replayed_savings(findings: list[Finding], job: Job, replay: Replay) -> 
     return kept
 
 
-def _saving(replay: Replay, cause: str) -> float:
+def _saving(replay: Replay, finding: Finding) -> float:
+    if finding.kind == "slow_operator":
+        scales = tuple(
+            Scale("operator", re.compile(f"^{re.escape(each['operator'])}$"), each["factor"])
+            for each in finding.details["scales"]
+        )
+        return replay.replayed_ms - replay.predict(Change(scale=scales))
+    cause = finding.kind
     saving = replay.replayed_ms - replay.predict(Change((cause,)))
     if cause == "host":
         # A host that takes no time runs ahead and so hides the loader: that is input's saving.

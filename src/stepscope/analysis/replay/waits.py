@@ -42,6 +42,7 @@ def find_waits(excerpt: Excerpt, work: Work, opens: int, closes: int) -> list[Wa
         index = np.full(len(trace.host), -1)
         index[work.row] = np.arange(len(work.row))
         awaited = index[rows]
+        begin = np.maximum(begin, follow(work.issued, awaited))
         kept = (awaited >= 0) & (begin >= opens) & (until <= closes)
         kept &= follow(work.issued, awaited) < until
         thread = np.full(kept.sum(), excerpt.steps.thread)

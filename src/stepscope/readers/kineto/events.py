@@ -35,6 +35,7 @@ class Args(Struct, frozen=True, gc=False):
     address: Any = field(default=None, name="Addr")
     allocated: Any = field(default=None, name="Total Allocated")
     reserved: Any = field(default=None, name="Total Reserved")
+    stepscope: Raw = _ABSENT  # in an export: what only the source's format could say of work
 
 
 class Event(Struct, gc=False):

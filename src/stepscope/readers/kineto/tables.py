@@ -12,7 +12,6 @@ import polars as pl
 from msgspec import Raw
 
 from stepscope.readers.kineto.events import Event
-from stepscope.trace.columns import rewrite
 from stepscope.trace.intervals import NEVER
 
 # The group that each category's events are gathered in. Any other category is not read.
@@ -32,7 +31,7 @@ _GROUPS = {
 HOST_GROUPS = ("operator", "operator_or_range", "range", "python", "api")
 DEVICE_GROUPS = ("kernel", "memcpy", "memset", "graph")
 _LEGACY_PROCESS = "CPU functions"  # the autograd profiler's own writer has no categories
-_TEXTS = {"name", "collective", "dtype", "group", "group_ranks"}
+_TEXTS = {"name", "labels", "collective", "dtype", "group", "group_ranks"}
 _LISTS = {"shapes", "dtypes", "arguments"}
 _LIST_SPACING = re.compile(r"(?<=[\[,])\s+|\s+(?=\])")
 # Python objects are several times the size of a column's entries.
@@ -114,14 +113,14 @@ class Tables:
         if quotes := joined.count(b'"'):
             self.counts["quoted"] += quotes // 2
             joined = joined.replace(b'"', b"")
-        texts = pl.Series([joined.decode(errors="replace")]).str.split("\0")[0]
+        texts: pl.Series = pl.Series([joined.decode(errors="replace")]).str.split("\0")[0]
         micros = texts.cast(pl.Decimal(38, 3), strict=False)
         return micros.to_physical().cast(pl.Int64, strict=False)
 
     def _series(self, column: str, values: list[Any]) -> pl.Series:
         if column in _LISTS:
-            lists = pl.Series(values, dtype=pl.String).replace("", None).cast(pl.Categorical)
-            return rewrite(lists, lambda text: _LIST_SPACING.sub("", text))
+            compact = {text: _LIST_SPACING.sub("", text) for text in set(values) if text}
+            return pl.Series(list(map(compact.get, values)), dtype=pl.String).cast(pl.Categorical)
         if column in _TEXTS:
             texts = values if column == "name" else [v if v is None else str(v) for v in values]
             return pl.Series(texts, dtype=pl.String).cast(pl.Categorical)
@@ -180,6 +179,8 @@ def _columns(group: str, events: list[Event]) -> dict[str, list[Any]]:
         columns["correlation"] = [a.correlation for a in args]
     if group in DEVICE_GROUPS:
         columns["bytes"] = [a.bytes for a in args]
+        if any(labels := [a.stepscope for a in args]):
+            columns["labels"] = _texts(labels)
     if group in ("operator", "operator_or_range"):
         columns["sequence"] = [a.sequence for a in args]
         columns["forward_thread"] = [a.forward_thread for a in args]

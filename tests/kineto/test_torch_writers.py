@@ -1,0 +1,72 @@
+"""Traces from the installed torch, by each writer that needs no GPU."""
+
+import time
+
+import pytest
+from support.written import kinds
+
+import stepscope
+
+torch = pytest.importorskip("torch")
+
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return torch.ones(64)
+
+
+def record(device="cpu"):
+    model = torch.nn.Linear(64, 64, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        for batch in torch.utils.data.DataLoader(Slow()):
+            with torch.profiler.record_function('the "forward" pass'):
+                loss = model(batch.to(device)).sum()
+            loss.backward()
+            optimizer.step()
+    return profiler
+
+
+WRITERS = {
+    "kineto": lambda profiler, path: profiler.export_chrome_trace(path),
+    "python": lambda profiler, path: profiler.export_chrome_trace(path, use_python_export=True),
+    "legacy": lambda profiler, path: profiler.events().export_chrome_trace(path),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_writer_gives_torchs_own_counts_and_times(tmp_path, writer):
+    profiler = record()
+    WRITERS[writer](profiler, str(tmp_path / "trace.json"))
+    run = stepscope.load(tmp_path)
+    report = run.report()
+    assert report["step_time_ms"]["count"] == 3
+    assert kinds(report["findings"])[0] == "input"
+    assert 'the "forward" pass' in run.events(0)["name"]
+    ours = {row["name"]: row for row in run.table("operators").to_dicts()}
+    theirs = {row.key: row for row in profiler.key_averages()}
+    for name in ("aten::addmm", "aten::linear", "AddmmBackward0"):
+        assert ours[name]["count"] == theirs[name].count == 4
+        assert ours[name]["total_ms"] == pytest.approx(theirs[name].cpu_time_total / 1e3, abs=1e-3)
+        assert ours[name]["self_ms"] == pytest.approx(
+            theirs[name].self_cpu_time_total / 1e3, abs=1e-3
+        )
+
+
+def test_operators_can_be_split_by_shape(tmp_path):
+    record().export_chrome_trace(str(tmp_path / "trace.json.gz"))
+    rows = stepscope.load(tmp_path).table("operators", by_shape=True).to_dicts()
+    assert [row["shapes"] for row in rows if row["name"] == "aten::linear"] == [
+        "[[1,64],[64,64],[64]]"
+    ]
+
+
+@pytest.mark.gpu
+def test_cuda_work_is_linked_to_its_operators(tmp_path):
+    record("cuda").export_chrome_trace(str(tmp_path / "trace.json"))
+    operators = stepscope.load(tmp_path).table("operators").to_dicts()
+    assert next(row for row in operators if row["name"] == "aten::linear")["device_ms"] > 0
