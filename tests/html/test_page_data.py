@@ -59,7 +59,7 @@ def test_a_huge_step_is_thinned_but_keeps_its_sums_and_long_events(tmp_path):
     [rank] = timeline["views"][0]["ranks"]
     assert len(page.encode()) < 5e6
     assert rank["shown"] < rank["events"] == 2 * count + 2
-    assert f"Thinned: the longest {rank['shown']:,} of {rank['events']:,} events" in page
+    assert f"Thinned: {rank['shown']:,} of {rank['events']:,} events" in page
     assert "Thinned: the largest 400 of 9,000 rows" in page
     assert totals_ms(rank["parts"])["compute"] == 200
     assert ["the long one"] in timeline["names"]
@@ -140,7 +140,7 @@ def test_sections_appear_only_where_there_are_data(unusual_runs):
         return set(found) - {"summary", "warnings"}
 
     assert {name: sections(run) for name, run in unusual_runs.items()} == {
-        "ranges only": {"timeline"},
+        "ranges only": {"timeline", "regions"},
         "kernels only": {"timeline", "operators", "kernels", "whatif"},
         "kernels lost": {"steps", "timeline"},
         "one metered step": set(),

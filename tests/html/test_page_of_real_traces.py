@@ -1,7 +1,7 @@
 """A page for each kind of real input shows the numbers of its JSON."""
 
 import pytest
-from support.pages import texts, write_page
+from support.pages import MS, chart_data, texts, write_page
 
 from stepscope.render.cells import duration, percent
 
@@ -34,5 +34,11 @@ def test_the_page_equals_the_json(case, traces, visit, tmp_path):
     for link in page.locator(".finding a[href='#timeline']:visible").all():
         link.dispatch_event("click")
         assert " 0 events" not in page.inner_text(".lit output")
+    [timeline] = chart_data(page.content(), "timeline")
+    view, entries = timeline["views"][0], {rank["rank"]: rank for rank in report["ranks"]}
+    for rank in filter(lambda rank: rank["parts"], view["ranks"]):
+        [step] = (step for step in entries[rank["rank"]]["steps"] if step["step"] == view["step"])
+        drawn = {part: sum(amounts) / MS for part, amounts in rank["parts"]["parts"].items()}
+        assert drawn == {part: ms for part, ms in step["breakdown_ms"].items() if ms}
     assert str(traces) not in page.content()
     assert page.evaluate("document.documentElement.scrollWidth") <= 1280

@@ -88,7 +88,7 @@ def timeline(
         "names": names.labels(),
         "has_path": path is not None,
         "length": max(rank["end"] for rank in views[0]["ranks"]),
-        "rank_count": len(job.ranks),
+        "rank_count": len(job.timed_ranks),
         "evidence": [_evidence(finding, views, names) for finding in findings],
     }
 
@@ -238,7 +238,7 @@ def _lanes(
 
 
 def _last_digits(number: int) -> str:
-    return str(number) if number < 10**7 else f"…{str(number)[-6:]}"
+    return str(number) if abs(number) < 10**7 else f"…{str(number)[-6:]}"
 
 
 def _band(parts: dict[str, Intervals], window: _Window, budget: int) -> dict[str, Any]:

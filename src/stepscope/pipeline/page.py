@@ -31,7 +31,7 @@ def report_page(run: "Run", report: dict[str, Any]) -> str:
     content = {
         "title": _home(run).name,
         **_run_content(run, report, sharers=1),
-        "warnings": _without_folders(report["warnings"], _sources(run)),
+        "warnings": _shown_warnings(report["warnings"], _sources(run)),
         "rank_bars": overviews.rank_bars(job),
         "heat_maps": overviews.heat_maps(job, run._logs),
         "tables": {name: _table(run, name) for name in _TABLES},
@@ -50,7 +50,7 @@ def diff_page(before: "Run", after: "Run", diff: dict[str, Any]) -> str:
         "diff": diff,
         "before": _run_content(before, before.report(), sharers=2),
         "after": _run_content(after, after.report(), sharers=2),
-        "warnings": _without_folders(diff["warnings"], _sources(before) + _sources(after)),
+        "warnings": _shown_warnings(diff["warnings"], _sources(before) + _sources(after)),
         "tables": {name: _rows(table[:_ROWS], len(table)) for name, table in listings.items()},
     }
     return _render("diff.html", content)
@@ -86,7 +86,7 @@ def _timeline(run: "Run", findings: list[dict[str, Any]], sharers: int) -> dict[
 def _table(run: "Run", name: str) -> dict[str, Any]:
     table = run.table(name) if run._job.ranks else pl.DataFrame()
     if name == "regions" and len(table):
-        table = table.filter(pl.col("total_ms").ne_missing(0))
+        table = table.filter(pl.col("total_ms") > 0)
         return _rows(overviews.largest_rows(table, "total_ms", _ROWS), len(table))
     hidden = memory.CAPTION_COLUMNS if name == "memory" else ()
     return _rows(table[:_ROWS].drop(hidden, strict=False), len(table))
@@ -119,11 +119,12 @@ def _distinct_names(before: Path, after: Path) -> tuple[str, str]:
     return next(((old, new) for old, new in pairs if old != new), (before.name, after.name))
 
 
-def _without_folders(warnings: list[dict[str, Any]], sources: list[str]) -> list[dict[str, Any]]:
+def _shown_warnings(warnings: list[dict[str, Any]], sources: list[str]) -> list[dict[str, Any]]:
     """The page gets passed round, so it names files but not where they were."""
     paths = {*sources, *(warning["source"] for warning in warnings if warning["source"])}
     pattern = re.compile("|".join(map(re.escape, sorted(paths, key=len, reverse=True))))
     return [
         {**warning, "message": pattern.sub(lambda found: Path(found[0]).name, warning["message"])}
         for warning in warnings
+        if warning["kind"] != "steps_not_listed"  # that one is about the JSON alone
     ]

@@ -45,7 +45,13 @@ function duration(ms) {
 }
 
 function amount(value, unit) {
-  const prefixes = [["P", 1e15], ["T", 1e12], ["G", 1e9], ["M", 1e6], ["k", 1e3]];
+  const prefixes = [
+    ["P", 1e15],
+    ["T", 1e12],
+    ["G", 1e9],
+    ["M", 1e6],
+    ["k", 1e3],
+  ];
   const [prefix, size] = prefixes.find(([, size]) => Math.abs(value) >= size * 0.9995) ?? ["", 1];
   return `${+(value / size).toPrecision(3)} ${prefix}${unit}`.trim();
 }
@@ -81,8 +87,15 @@ const tip = document.getElementById("tip");
 /** `rows` are [label, value, colour], of which the last two may be missing. */
 function showTip(x, y, title, rows) {
   const lines = rows.map(([label, value, colour]) => {
-    const swatch = colour && element("i", { class: "swatch", style: `background: var(--${colour})` });
-    return element("div", {}, swatch ?? "", element("span", {}, label), element("span", {}, value ?? ""));
+    const swatch =
+      colour && element("i", { class: "swatch", style: `background: var(--${colour})` });
+    return element(
+      "div",
+      {},
+      swatch ?? "",
+      element("span", {}, label),
+      element("span", {}, value ?? ""),
+    );
   });
   tip.replaceChildren(element("b", {}, title), ...lines);
   tip.hidden = false;

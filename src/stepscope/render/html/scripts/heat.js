@@ -8,12 +8,17 @@ charts.heat = (host, data) => () => {
   const plot = new Plot(host, rows.length * height + 8 + 52, { left: 72, bottom: 52 });
   const width = (plot.right - plot.left) / columns.length;
   const [most, least] = [highest(cells.ms), cells.ms.reduce((a, b) => Math.min(a, b))];
-  // Differences under a tenth are noise, and must not look like a straggler.
-  const low = Math.min(least, most * 0.9);
+  // The scale spans at least a third of the value, so that noise does not look like a straggler.
+  const low = Math.min(least, (most * 2) / 3);
   const strength = (ms) => 0.06 + (0.94 * (ms - low)) / (most - low || 1);
   const fill = `var(--${data.colour})`;
   const gap = Math.min(width, height) > 10 ? 1 : 0;
-  const box = (i) => [plot.left + cells.column[i] * width, plot.top + cells.row[i] * height, width - gap, height - gap];
+  const box = (i) => [
+    plot.left + cells.column[i] * width,
+    plot.top + cells.row[i] * height,
+    width - gap,
+    height - gap,
+  ];
   const indices = new Map();
   const grid = plot.add("g", { class: "cells", fill });
   cells.ms.forEach((ms, i) => {
@@ -24,7 +29,10 @@ charts.heat = (host, data) => () => {
   for (let row = 0; row < rows.length; row += Math.ceil(height < 14 ? 40 / height : 1)) {
     plot.label(plot.left - 8, plot.top + (row + 0.5) * height + 4, `rank ${rows[row][0]}`, "end");
   }
-  plot.slotAxis(columns.map(([first]) => `step ${first}`), width);
+  plot.slotAxis(
+    columns.map(([first]) => `step ${first}`),
+    width,
+  );
   heatScale(plot, fill, low, most);
   const find = (x, y) =>
     indices.get(`${Math.floor((y - plot.top) / height)} ${Math.floor((x - plot.left) / width)}`);
@@ -42,7 +50,14 @@ charts.heat = (host, data) => () => {
 function heatScale(plot, fill, low, most) {
   const [x, y] = [plot.right - 160, plot.bottom + 32];
   for (let i = 0; i < 10; i++) {
-    plot.add("rect", { x: x + i * 10, y, width: 10, height: 10, fill, "fill-opacity": 0.06 + (i * 0.94) / 9 });
+    plot.add("rect", {
+      x: x + i * 10,
+      y,
+      width: 10,
+      height: 10,
+      fill,
+      "fill-opacity": 0.06 + (i * 0.94) / 9,
+    });
   }
   plot.label(x - 6, y + 9, duration(low), "end");
   plot.label(x + 106, y + 9, duration(most), "start");

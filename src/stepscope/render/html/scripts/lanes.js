@@ -48,7 +48,12 @@ function coverage(band, from, to, count) {
 function touches(band, part, { start, end }) {
   const cuts = (band.cuts ??= runningSum(band.advance));
   const first = Math.max(firstWhere(cuts.length, (i) => cuts[i] > start) - 1, 0);
-  return band.parts[part]?.slice(first, firstWhere(cuts.length, (i) => cuts[i] >= end)).some(Boolean);
+  return band.parts[part]
+    ?.slice(
+      first,
+      firstWhere(cuts.length, (i) => cuts[i] >= end),
+    )
+    .some(Boolean);
 }
 
 /** A canvas cannot resolve the theme's colours itself. */
@@ -106,7 +111,7 @@ class Painter {
   }
 
   ruler() {
-    for (const time of ticks(this.from, this.to, this.columns / 120, 1)) {
+    for (const time of ticks(this.from, this.to, this.columns / 90, 1)) {
       const x = Math.round(this.x(time));
       this.box(x, 4, 1, this.height, "rule");
       const label = tickLabel(time / 1e6, "ms", this.to / 1e6);
@@ -129,13 +134,21 @@ class Painter {
 
   /** One part of a band, as strong as its share of each column. */
   shade(band, part, y, height, colour, alpha) {
-    const [, shares] = coverage(band, this.from, this.to, this.columns).find(([own]) => own === part) ?? [];
-    shares?.forEach((share, x) => share && this.box(this.left + x, y, 1, height, colour, alpha * Math.min(share, 1)));
+    const [, shares] =
+      coverage(band, this.from, this.to, this.columns).find(([own]) => own === part) ?? [];
+    shares?.forEach(
+      (share, x) =>
+        share && this.box(this.left + x, y, 1, height, colour, alpha * Math.min(share, 1)),
+    );
   }
 
   /** `lit` is null, or the set of events that stand out. */
   row({ events, y, height }, names, lit) {
-    for (let i = firstWhere(events.length, (i) => events[i].end > this.from); i < events.length; i++) {
+    for (
+      let i = firstWhere(events.length, (i) => events[i].end > this.from);
+      i < events.length;
+      i++
+    ) {
       const event = events[i];
       if (event.start >= this.to) break;
       const x = Math.max(this.x(event.start), this.left);
@@ -146,7 +159,10 @@ class Painter {
       const drawn = width > 4 ? width - 1 : Math.max(width, isLit ? 1.5 : 0.5);
       this.box(x, y, drawn, height - 1, isLit && isPlain ? "accent" : event.kind, alpha);
       if (width < 28 || height < ROW) continue;
-      const ink = isLit && isPlain ? this.colour("card") : (alpha === 1 && BRIGHT[event.kind]) || this.colour("ink");
+      const ink =
+        isLit && isPlain
+          ? this.colour("card")
+          : (alpha === 1 && BRIGHT[event.kind]) || this.colour("ink");
       this.text(names[event.name][0], x + 4, y + ROW / 2, width - 8, ink, alpha < 1 ? 0.6 : 1);
     }
   }

@@ -27,7 +27,21 @@ for (const box of all(".switch")) {
 }
 
 for (const section of all("section[data-name]")) {
-  document.querySelector("nav").append(element("a", { href: `#${section.id}` }, section.dataset.name));
+  document
+    .querySelector("nav")
+    .append(element("a", { href: `#${section.id}` }, section.dataset.name));
+}
+
+function showEvidence(finding, section) {
+  const { finding: index, cause } = finding.dataset;
+  section
+    .querySelector(".timeline")
+    ?.timeline.showEvidence(+index, finding.querySelector(".message").textContent);
+  const measure = all(".switch option", section).findLast((option) => option.value === cause);
+  if (measure) {
+    measure.selected = true;
+    measure.parentNode.dispatchEvent(new Event("change"));
+  }
 }
 
 // In a notebook's frame, following "#name" would load the notebook's own address.
@@ -40,8 +54,7 @@ document.addEventListener("click", (event) => {
   const section = document.querySelector(link.getAttribute("href"));
   section.tabIndex = -1;
   section.focus({ preventScroll: true });
-  const timeline = section.querySelector(".timeline")?.timeline;
-  if (finding) timeline?.showEvidence(+finding.dataset.finding, finding.querySelector(".message").textContent);
+  if (finding) showEvidence(finding, section);
   section.scrollIntoView();
 });
 
@@ -49,7 +62,9 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.onchange = () => redraw(true);
 document.getElementById("theme").onclick = () => {
   const { dataset } = document.documentElement;
-  dataset.theme = (dataset.theme ? dataset.theme === "dark" : prefersDark.matches) ? "light" : "dark";
+  dataset.theme = (dataset.theme ? dataset.theme === "dark" : prefersDark.matches)
+    ? "light"
+    : "dark";
   redraw(true);
 };
 

@@ -54,7 +54,11 @@ class Plot {
     };
     const show = (index) => {
       if (!(index >= 0 && index < count)) return hide();
-      const { box: [x, y, width, height], title, rows } = describe((current = index));
+      const {
+        box: [x, y, width, height],
+        title,
+        rows,
+      } = describe((current = index));
       const origin = this.svg.getBoundingClientRect();
       cursor.setAttribute("d", `M${x},${y}h${width}v${height}h${-width}z`);
       showTip(origin.left + x + width, origin.top + y, title, rows);
@@ -65,7 +69,14 @@ class Plot {
     };
     this.host.onpointerleave = this.host.onblur = hide;
     this.host.onkeydown = (event) => {
-      const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -stride, ArrowDown: stride, Home: -count, End: count };
+      const moves = {
+        ArrowLeft: -1,
+        ArrowRight: 1,
+        ArrowUp: -stride,
+        ArrowDown: stride,
+        Home: -count,
+        End: count,
+      };
       if (event.key === "Escape") hide();
       if (!moves[event.key]) return;
       event.preventDefault();

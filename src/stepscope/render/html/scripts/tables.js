@@ -7,7 +7,10 @@ function setUpListing(listing) {
   const [search, count, more] = listing.querySelector(".controls").children;
   const headings = [...listing.querySelectorAll("th")];
   const first = +listing.dataset.first;
-  const textOf = (row) => [...row.querySelectorAll(".name, .text")].map((cell) => `${cell.textContent} ${cell.title}`).join(" ");
+  const textOf = (row) =>
+    [...row.querySelectorAll(".name, .text")]
+      .map((cell) => `${cell.textContent} ${cell.title}`)
+      .join(" ");
   let showsAll = false;
 
   function update() {
@@ -28,7 +31,10 @@ function setUpListing(listing) {
     for (const each of headings) each.ariaSort = null;
     heading.ariaSort = ascends ? "ascending" : "descending";
     const order = (a, b) => {
-      if (isText) return (ascends ? 1 : -1) * a.textContent.localeCompare(b.textContent, "en", { numeric: true });
+      if (isText)
+        return (
+          (ascends ? 1 : -1) * a.textContent.localeCompare(b.textContent, "en", { numeric: true })
+        );
       const [x, y] = [a.dataset.value, b.dataset.value];
       // Unknown values come last either way.
       return x && y ? (ascends ? x - y : y - x) : !x - !y;
@@ -48,7 +54,9 @@ function setUpListing(listing) {
 
 function setUpTree(tree) {
   const rows = [...tree.querySelectorAll("tbody tr")].map((node) => ({
-    node, depth: +node.dataset.depth, button: node.querySelector("button"),
+    node,
+    depth: +node.dataset.depth,
+    button: node.querySelector("button"),
   }));
 
   function update() {
