@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-
-from stepscope.live.torch_private import is_in_backwardfrom torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepscope.launch.auto_meter import AutoMeter
+from stepscope.live.torch_private import is_in_backward
 
 Method = Callable[..., Any]
 
