@@ -153,7 +153,23 @@ def test_a_cut_that_takes_all_device_events_is_not_taken_for_a_cpu_run(tmp_path)
     assert report["breakdown_ms"]["compute"] is None
 
 
-@pytest.mark.parametrize("share", [0.75, 0.85, 0.95])
+@pytest.mark.parametrize(
+    ("case", "share"),
+    [
+        ("ddp-collective-metadata", 0.6),
+        ("two-of-128-ranks", 0.3),
+        ("two-of-128-ranks", 0.7),
+        ("h100-stacks-shapes", 0.5),
+    ],
+)
+def test_a_step_that_lost_part_of_its_events_has_no_breakdown(tmp_path, traces, case, share):
+    text = gzip.decompress(min((traces / "torch" / case).iterdir()).read_bytes())
+    report = report_of(tmp_path, text[: int(len(text) * share)])
+    assert report["step_time_ms"]["count"] > 0
+    assert report["breakdown_ms"]["compute"] is None
+
+
+@pytest.mark.parametrize("share", [0.75, 0.95])
 def test_the_steps_of_a_cut_real_trace_are_the_whole_files(tmp_path, traces, share):
     (path,) = (traces / "torch/host-runs-ahead").iterdir()
     packed = path.read_bytes()

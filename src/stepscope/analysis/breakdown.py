@@ -29,7 +29,7 @@ class Timeline:
 def split_time(trace: Trace, steps: Steps) -> Timeline:
     ranges = of_kind(trace.host, "range")
     paused = Intervals.of_rows(trace.host, ranges & named(trace.host, vocabulary.PAUSED))
-    if trace.device_lost:
+    if trace.device_lost or steps.markers_only:
         return Timeline(None, paused)
     claims = _device_claims(trace, steps) if len(trace.device) else _host_claims(trace, steps)
     parts, taken = dict.fromkeys(PARTS, Intervals.of()), paused

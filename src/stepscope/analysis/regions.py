@@ -52,6 +52,8 @@ def combine(parts: pl.DataFrame) -> pl.DataFrame:
     """The mean step of all ranks. A region is followed by those inside it, the longest first."""
     if parts.is_empty():
         parts = _PART.to_frame()
+    elif "timed" in parts.columns and parts["timed"].any():
+        parts = parts.filter("timed")
     is_rest = pl.col("names").list.len() == 0
     timed = parts.filter(pl.col("forward").is_not_null())
     parts = timed if len(timed) else parts

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from stepscope.analysis.cut_files import whole_steps
 from stepscope.common import markers
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import ints, named, of_kind, per_name
-from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
+from stepscope.trace.intervals import NEVER, Intervals, Ints
 from stepscope.trace.links import launch_times
 from stepscope.trace.schema import Trace
 
@@ -21,7 +22,6 @@ _OPTIMIZER = re.compile(r"^Optimizer\.step#")
 _NUMBER = re.compile(r"[ _#]*(\d{1,15})$")
 _STUB_SHARE = 0.01
 _TILING_GAP_SHARE = 0.02
-_WHOLE_SHARE = 0.995  # in a cut file: the share of the fullest step's events that a whole one has
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Steps:
     function: str | None = None  # the steps are calls of this profiled function
     numbered: bool = False  # the markers carry the numbers, so ranks agree on them
     on_host_clock: bool = True  # the markers are the host's, not the device's own
+    markers_only: bool = False  # the file was cut, and holds no step's events in full
 
     @property
     def counted(self) -> pl.DataFrame:
@@ -85,13 +86,22 @@ def find_steps(trace: Trace, marker: re.Pattern[str] | None = None) -> Steps:
     own_numbers = _numbers(rows)
     numbers = np.arange(len(rows)) if own_numbers is None else own_numbers
     table = _table(numbers[: len(opens)], opens, closes, starts, ends)
+    markers_only = False
     if trace.cut_short:
-        table = table.filter(_whole_steps(trace, opens, closes))
+        whole = whole_steps(trace, opens, closes)
+        markers_only = not whole.any()
+        table = table.with_columns(start=opens, end=closes) if markers_only else table.filter(whole)
     thread = rows["thread"].mode().min() if "thread" in rows.columns else None
     if not isinstance(thread, int):
         thread = _busiest_thread(trace)
     steps = Steps(
-        table, found.label, thread, found.function, own_numbers is not None, found.on_host
+        table,
+        found.label,
+        thread,
+        found.function,
+        own_numbers is not None,
+        found.on_host,
+        markers_only,
     )
     return steps if found.function else replace(steps, table=mark_edges(table))
 
@@ -234,19 +244,3 @@ def _device_caught_up(trace: Trace, instants: Ints) -> Ints:
     order = np.argsort(launched, kind="stable")
     finished = np.r_[-NEVER, np.maximum.accumulate(ends[order])]
     return np.asarray(np.maximum(instants, finished[np.searchsorted(launched[order], instants)]))
-
-
-def _whole_steps(trace: Trace, opens: Ints, closes: Ints) -> Mask:
-    """The steps of a cut file that lost nothing. Events are written by kind, not by time."""
-    if trace.device_lost:
-        return np.ones(len(opens), bool)  # only the markers are used
-    host_starts = ints(trace.host, "start")
-    times = np.sort(launch_times(trace, "start", NEVER) if len(trace.device) else host_starts)
-    after, before = np.searchsorted(times, closes), np.searchsorted(times, opens)
-    counts = after - before
-    whole = counts >= max(_WHOLE_SHARE * counts.max(), 1)
-    if np.count_nonzero(counts) == 1:  # nothing to compare it with: do its events reach its end?
-        whole &= times[after - 1] >= closes - 0.05 * (closes - opens)
-    if len(trace.device):
-        whole[1:] &= whole[:-1].copy()  # a step begins when the work of the one before is done
-    return np.asarray(whole)

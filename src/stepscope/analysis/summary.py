@@ -72,8 +72,16 @@ def summarise(trace: Trace, steps: Steps, index: int, tables: Collection[str]) -
         causes=find_causes(trace, steps, timeline),
         collectives=list_collectives(trace, steps, timeline),
         tables={name: TABLES[name].of_capture(trace, steps) for name in tables},
-        notices=trace.notices,
+        notices=trace.notices + _cut_notices(trace, steps),
     )
+
+
+def _cut_notices(trace: Trace, steps: Steps) -> tuple[Notice, ...]:
+    message = (
+        "the cut left no step whole, so there is no breakdown, and step times are the host's "
+        "alone: too short if it ran ahead of a device"
+    )
+    return (Notice("truncated", trace.identity.source, 1, message),) * steps.markers_only
 
 
 def _step_table(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:

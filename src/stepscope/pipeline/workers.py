@@ -67,7 +67,7 @@ def local_pool(unpacked_sizes: Sequence[int]) -> Iterator[Executor | None]:
 @contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
     except ImportError:
         raise UsageError("--scheduler needs Dask: install stepscope's `dask` extra") from None
     try:
@@ -75,7 +75,11 @@ def dask_executor(address: str) -> Iterator[Executor]:
     except (OSError, ValueError) as error:
         raise UsageError(f"--scheduler {address}: no Dask scheduler there: {error}") from None
     with client:
-        yield client.get_executor(pure=False)
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker:
+            message = "Dask workers died again and again on one file; give them more memory"
+            raise StepscopeError(message) from None
 
 
 def is_open(executor: Executor) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from stepscope.common.errors import InputError
 
@@ -71,7 +71,7 @@ class Source:
                     inflater = isal_zlib.decompressobj(wbits=31)
                 try:
                     block = inflater.decompress(packed, BLOCK_BYTES)
-                except igzip_lib.IsalError:
+                except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
                     self.damage = "its gzip data are damaged"
                     return
                 packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

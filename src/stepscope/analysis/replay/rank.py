@@ -35,8 +35,8 @@ class RankModel:
 def build_rank(graph: Graph, rank: int, excerpt: Excerpt, offset_ns: int) -> RankModel:
     """`offset_ns` is when the rank's first step opens, after the earliest rank's."""
     trace, steps = excerpt.trace, excerpt.steps
-    if trace.device_lost:
-        raise NotReplayableError("the trace has lost the device's work")
+    if trace.device_lost or steps.markers_only:
+        raise NotReplayableError("the trace has lost its steps' work")
     has_device = len(trace.device) > 0
     is_work = of_kind(trace.host, "operator") | named(trace.host, vocabulary.HOST_COLLECTIVE)
     if not has_device and not is_work.any():
