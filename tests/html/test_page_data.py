@@ -162,3 +162,11 @@ def test_the_manual_s_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example, {})
     assert "<h1>A step takes 100.0 ms" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_two_long_meter_logs_share_a_scale(tmp_path):
+    before = stepscope.load(write_meter_logs(tmp_path / "old", 1, 2000, lambda *_: 50))
+    after = stepscope.load(write_meter_logs(tmp_path / "new", 1, 20, lambda *_: 0))
+    page = diff_page(before, after, before.diff(after))
+    assert [chart["most"] for chart in chart_data(page, "lines")] == [150, 150]
+    assert "Thinned: each point" in page

@@ -37,7 +37,7 @@ def step_bars(job: Job) -> dict[str, Any] | None:
 
 
 def rank_bars(job: Job) -> dict[str, Any] | None:
-    """A bar a rank, as the mean of its steps; of many, the one of each group that waits least."""
+    """A bar a rank, as the mean of its steps; of many, the slowest of each group by itself."""
     if not job.timed_ranks:
         return None
     bars = job.steps.group_by("rank").agg(pl.col("time", *PARTS).mean(), excluded=pl.lit(False))

@@ -75,7 +75,8 @@ def timeline(
     steps = _shown_steps(job, excerpts)
     if not steps:
         return None
-    names, views = _Names(), []
+    names = _Names()
+    views: list[dict[str, Any]] = []
     for label, number in steps.items():
         windows = _windows(job, excerpts, number, len(steps) * sharers)
         ranks = [

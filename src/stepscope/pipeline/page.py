@@ -114,8 +114,8 @@ def _home(run: "Run") -> Path:
 
 
 def _distinct_names(before: Path, after: Path) -> tuple[str, str]:
-    """The first names in which the paths differ, since both may end in report.sqlite."""
-    pairs = zip(before.parts, after.parts, strict=False)
+    """The last names in which the paths differ, since both may end in report.sqlite."""
+    pairs = zip(reversed(before.parts), reversed(after.parts), strict=False)
     return next(((old, new) for old, new in pairs if old != new), (before.name, after.name))
 
 

@@ -119,27 +119,35 @@ class Painter {
     }
   }
 
-  /** Each column of pixels is stacked by share, so that many short gaps add up to what they cost. */
+  /** A box one device pixel wide: at a fractional zoom, any other width would show seams. */
+  column(index, y, height, colour, alpha) {
+    const x = Math.round(this.left * devicePixelRatio) + index;
+    this.box(x / devicePixelRatio, y, 1 / devicePixelRatio, height, colour, alpha);
+  }
+
+  coverage(band) {
+    return coverage(band, this.from, this.to, Math.round(this.columns * devicePixelRatio));
+  }
+
+  /** Each column is stacked by share, so that many short gaps add up to what they cost. */
   strip(band, y, height, litPart) {
-    const filled = new Float32Array(this.columns);
-    for (const [part, shares] of coverage(band, this.from, this.to, this.columns)) {
+    const filled = [];
+    for (const [part, shares] of this.coverage(band)) {
       const alpha = litPart && litPart !== part ? 0.3 : 1;
       shares.forEach((share, x) => {
         if (!share) return;
-        filled[x] += share;
-        this.box(this.left + x, y + height * (1 - filled[x]), 1, height * share, part, alpha);
+        filled[x] = (filled[x] ?? 0) + share;
+        this.column(x, y + height * (1 - filled[x]), height * share, part, alpha);
       });
     }
   }
 
   /** One part of a band, as strong as its share of each column. */
   shade(band, part, y, height, colour, alpha) {
-    const [, shares] =
-      coverage(band, this.from, this.to, this.columns).find(([own]) => own === part) ?? [];
-    shares?.forEach(
-      (share, x) =>
-        share && this.box(this.left + x, y, 1, height, colour, alpha * Math.min(share, 1)),
-    );
+    const [, shares] = this.coverage(band).find(([own]) => own === part) ?? [];
+    shares?.forEach((share, x) => {
+      if (share) this.column(x, y, height, colour, alpha * Math.min(share, 1));
+    });
   }
 
   /** `lit` is null, or the set of events that stand out. */
