@@ -34,7 +34,8 @@ def whole_steps(trace: Trace, opens: Ints, closes: Ints) -> Mask:
         if trace.device_lost or named(host, vocabulary.COLLECTIVE_CALL).any():
             return np.zeros(len(opens), bool)
         recorded_until = starts.max()
-        return as_full_as_any(starts) & (closes - recorded_until <= (closes - opens) * _HOLE_SHARE)
+        reached = closes - recorded_until <= (closes - opens) * _HOLE_SHARE
+        return np.asarray(as_full_as_any(starts) & reached)
     launched = np.sort(launch_times(trace, "start", NEVER))
     without_work = np.append(of_kind(host, "api") & named(host, vocabulary.KERNEL_LAUNCH), False)
     without_work[ints(trace.device, "launch")] = False
@@ -42,8 +43,10 @@ def whole_steps(trace: Trace, opens: Ints, closes: Ints) -> Mask:
     operators = np.sort(starts[of_kind(host, "operator") & ~loading.holds(starts)])
     whole = as_full_as_any(launched) & (per_step(starts[without_work[:-1]]) == 0)
     for step in np.flatnonzero(whole):
-        own = launched[slice(*np.searchsorted(launched, [opens[step], closes[step]]))]
+        own = launched[
+            np.searchsorted(launched, opens[step]) : np.searchsorted(launched, closes[step])
+        ]
         runs = np.diff(np.searchsorted(operators, np.r_[opens[step], own, closes[step]]))
         whole[step] = runs.max() <= max(_SMALLEST_HOLE, _HOLE_SHARE * runs.sum())
     whole[1:] &= whole[:-1].copy()  # a step begins when the work of the one before is done
-    return whole
+    return np.asarray(whole)

@@ -64,12 +64,14 @@ def choose_ranks(job: Job, most: int) -> list[Rank]:
     if len(ranks) <= most:
         return ranks
     own_time = (pl.col("time") - pl.col("communication").fill_null(0)).mean()
-    slowest = job.steps.group_by("rank").agg(own=own_time).sort("own", "rank", descending=True)
+    slowest = (
+        job.steps.group_by("rank").agg(own=own_time).sort("own", "rank", descending=[True, False])
+    )
     waits = job.matching.rows.drop_nulls("instance")
     last = waits.filter(pl.col("start") == pl.col("start").max().over("instance"))
     waited = waits.group_by("instance").agg(waited=pl.col("wait").median())
     blame = last.join(waited, on="instance").group_by("rank").agg(pl.col("waited").sum())
-    awaited = blame.sort("waited", "rank", descending=True)["rank"].head(most // 2)
+    awaited = blame.sort("waited", "rank", descending=[True, False])["rank"].head(most // 2)
     by_number = {rank.number: rank for rank in ranks}
     wanted = [ranks[0].number, slowest["rank"][len(slowest) // 2], *awaited, *slowest["rank"]]
     return [by_number[number] for number in dict.fromkeys(wanted) if number in by_number][:most]

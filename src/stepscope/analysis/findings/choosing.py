@@ -49,6 +49,9 @@ def _memory_risks(job: Job, logs: list[MeterLog]) -> list[Finding]:
 def _in_line_with_its_cause(finding: Finding, findings: list[Finding]) -> Finding:
     """A straggler or slow steps have the same fix as the input or gc that causes them."""
     for other in findings:
+        straggles = other.kind == "straggler" and other.details["cause"] == finding.kind
+        if straggles and other.ranks == finding.ranks and finding.kind in ("input", "gc"):
+            return replace(finding, evidence=f"the straggler's own saving; {finding.evidence}")
         if other.kind in ("input", "gc") and other.kind == finding.details.get("cause"):
             if finding.kind == "straggler" and other.ranks == finding.ranks:
                 return replace(finding, saving_ms=other.saving_ms, saving_from=other.saving_from)
