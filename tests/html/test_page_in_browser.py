@@ -168,7 +168,7 @@ def test_a_straggler_leads_to_its_own_rank(visit, job):
     assert texts(page, "#ranks .case:visible tbody tr:first-child td") == ["rank 2", "40.0 ms"]
     colours = [strip_colour(page, 70, rank) for rank in range(4)]
     assert colours == [COLOURS[p] for p in ("communication",) * 2 + ("compute", "communication")]
-    page.locator(".finding", has_text="Straggler").locator("a").click()
+    page.locator(".finding", has_text="1. Straggler").locator("a").click()
     assert page.input_value("[name=rank]") == "2"
     assert "input time shaded" in page.inner_text(".lit output")
     page.click("canvas", position=point(page, 50, page.evaluate(f"{TIMELINE}.strips[1].y") + 8))
@@ -202,7 +202,7 @@ def test_a_meter_log_alone_gives_figures_curves_and_a_heat_map(visit, tmp_path):
     assert texts(page, "nav a") == ["Summary", "Meter", "Ranks"]
     page.locator(".lines").first.hover()
     assert texts(page, "#tip span") == ["mean", "125.0 ms"]
-    page.locator(".finding", has_text="Straggler").click()
+    page.locator(".finding", has_text="1. Straggler").click()
     assert page.evaluate("document.activeElement.id") == "ranks"
 
 

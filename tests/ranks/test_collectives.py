@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from support.written import ALL_REDUCE, Written, finding, kinds, synchronous_job
 
@@ -78,3 +80,81 @@ def test_groups_are_matched_apart(tmp_path):
 def test_a_lone_ranks_wait_is_unknown_rather_than_zero(tmp_path):
     run = stepscope.load(synchronous_job(tmp_path, STEADY) / "rank0.json")
     assert run.table("collectives").select("wait_ms", "transfer_ms").rows() == [(None, None)]
+
+
+def edit(path, change):
+    document = json.loads(path.read_text())
+    document["traceEvents"] = change(document["traceEvents"])
+    path.write_text(json.dumps(document))
+
+
+def renamed(new_name):
+    def change(events):
+        for event in events:
+            if event["name"].startswith("ProfilerStep#"):
+                event["name"] = new_name(int(event["name"].partition("#")[2]))
+        return events
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda events: events[len(events) // 4 :],
+        lambda events: events[: len(events) // 2],
+        renamed(lambda number: f"ProfilerStep#{number + 1}"),
+        renamed(lambda number: f"ProfilerStep#{number + 50}"),
+    ],
+    ids=["late start", "early end", "numbers off by one", "numbers apart"],
+)
+def test_ranks_need_not_have_the_same_steps_or_numbers(tmp_path, change):
+    edit(synchronous_job(tmp_path, STEADY, "compute") / "rank1.json", change)
+    report = stepscope.load(tmp_path).report()
+    savings = [(each["kind"], each["saving_ms"]) for each in report["findings"]]
+    assert savings == [("straggler", pytest.approx(30)), ("communication", pytest.approx(10))]
+    assert {rank["clock_offset_ms"] for rank in report["ranks"]} == {0}
+
+
+def test_a_shifted_clock_is_found_where_steps_are_regular_and_unnumbered(tmp_path):
+    synchronous_job(tmp_path, [[0, 30]] * 8, "compute", {1: 170})
+    for path in tmp_path.iterdir():
+        edit(path, renamed(lambda number: "step"))
+    report = stepscope.load(tmp_path).report()
+    assert report["ranks"][1]["clock_offset_ms"] == -170
+    assert finding(report, "straggler")["ranks"] == [1]
+
+
+def test_ranks_that_are_about_equally_late_are_named_together(tmp_path):
+    report = stepscope.load(synchronous_job(tmp_path, [[0, 30, 29, 0, 0]] * 3)).report()
+    assert finding(report, "straggler")["ranks"] == [1, 2]
+
+
+@pytest.mark.parametrize("has_metadata", [True, False])
+def test_lateness_that_a_rank_inherits_from_its_other_group_is_not_its_own(tmp_path, has_metadata):
+    """Rank 3 is 30 ms slow, and meets rank 2 and then rank 1. Rank 2 then meets rank 0."""
+    for rank in range(4):
+        trace = Written(rank, 4).steps(0, 100, 200, 300)
+        ready, met = (80 if rank == 3 else 50), (80 if rank > 1 else 50)
+        groups = [[rank // 2 * 2, rank // 2 * 2 + 1], [rank % 2, rank % 2 + 2]]
+        for at in (0, 100, 200):
+            trace.kernel(at, at, ready)
+            spans = [(ready, met + 10), (met + 10, 100)]
+            for turn, (group, (start, end)) in enumerate(zip(groups, spans, strict=True), 1):
+                args = {**METADATA, "Process Group Ranks": str(group)} if has_metadata else None
+                trace.kernel(at + turn, at + start, end - start, ALL_REDUCE, args=args)
+            trace.call("cudaDeviceSynchronize", at + 3, 97)
+        trace.save(tmp_path / f"{rank}.json")
+    run = stepscope.load(tmp_path)
+    found = finding(run.report(), "straggler")
+    assert (found["ranks"], found["details"]["lost_ms"]) == ([3], 30)
+    assert run.table("collectives")["wait_ms"].sum() == 3 * 3 * 30
+
+
+def test_gloo_is_listed_beside_a_device(tmp_path):
+    trace = Written().steps(0, 60).kernel(0, 0, 20).range("gloo:all_reduce", 20, 39, thread=2)
+    run = trace.load(tmp_path)
+    assert run.table("collectives").select("collective", "exposed_ms").rows() == [
+        ("all_reduce", 39)
+    ]
+    assert "count as host time" in run.whatif()["assumptions"][0]

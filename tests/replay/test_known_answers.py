@@ -161,3 +161,26 @@ def test_a_delay_with_no_cause_is_the_replays_error_and_not_copied(cli, tmp_path
 def test_a_change_that_makes_no_sense_is_refused(tmp_path, change):
     with pytest.raises(stepscope.UsageError, match=r"--(remove|scale)"):
         overlapped(tmp_path).whatif(**change)
+
+
+@pytest.mark.parametrize("has_device", [True, False])
+def test_a_straggler_is_evened_out_where_its_extra_work_is(tmp_path, has_device):
+    for rank, length in enumerate([20, 60]):
+        trace = Written(rank, 2).steps(0, 130)
+        if has_device:
+            trace.kernel(0, 0, length).kernel(1, length, 70 - length, ALL_REDUCE)
+            trace.kernel(2, 70, 60, "adam").call("cudaDeviceSynchronize", 3, 127)
+        else:  # gloo on the training thread itself
+            trace.operator("aten::mm", 0, length).range("gloo:all_reduce", length, 70 - length)
+            trace.operator("aten::add_", 70, 60)
+        trace.save(tmp_path / f"{rank}.json")
+    run = stepscope.load(tmp_path)
+    assert predicted(run, remove="straggler") == 90
+    assert predicted(run, remove="communication") == 120
+
+
+def test_a_steadily_slow_dispatch_is_no_error(tmp_path):
+    trace = Written().steps(0, 1.2, 2.4, 3.6)
+    for at in (0, 1.2, 2.4):
+        trace.kernel(at, at + 0.2, 1).call("cudaDeviceSynchronize", at, 1.2)
+    assert predicted(trace.load(tmp_path), scale="kernel:gemm=0.5") == 0.7

@@ -12,8 +12,8 @@ from stepscope.analysis.steps import Steps
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
-from stepscope.trace.links import blocking_calls, launch_times
-from stepscope.trace.nesting import innermost, outermost, own_share, sum_into
+from stepscope.trace.links import blocking_calls, called_operators, launch_times
+from stepscope.trace.nesting import innermost, own_share, sum_into
 from stepscope.trace.schema import Trace
 
 SCHEMA = {
@@ -57,7 +57,7 @@ class _Places:
         ranges = of_kind(host, "range") & ~named(host, vocabulary.STEP_RANGE)
         lines = of_kind(host, "python") & named(host, vocabulary.USER_FRAME)
         # The engine's wrapper says less than the node in it, unless the time is its own.
-        called = outermost(parents, operators & ~named(host, vocabulary.BACKWARD_NODE))
+        called = called_operators(host)
         self._names = host["name"]
         self._levels = {
             "operator": np.where(called >= 0, called, innermost(parents, operators)),

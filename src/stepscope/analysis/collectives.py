@@ -29,6 +29,7 @@ SCHEMA: Schema = {
     "start": pl.Int64(),
     "end": pl.Int64(),
     "exposed": pl.Int64(),
+    "on_device": pl.Boolean(),
 }
 _KINDS = {
     "reduce_scatter": "reduce.?scatter",
@@ -59,9 +60,13 @@ def kind_of(name: str) -> str:
     return next((k for k, regex in _KINDS.items() if re.search(regex, plain, re.IGNORECASE)), plain)
 
 
+def communicates_on_device(trace: Trace) -> bool:
+    return bool(of_kind(trace.device, "communication").any())
+
+
 def collective_rows(trace: Trace) -> np.ndarray:
-    """Rows of `device`, or of `host` for a process with no device."""
-    if len(trace.device):
+    """Rows of `device`, or of `host` where the device has none."""
+    if communicates_on_device(trace):
         return np.flatnonzero(of_kind(trace.device, "communication"))
     return np.flatnonzero(named(trace.host, vocabulary.HOST_COLLECTIVE))
 
@@ -71,7 +76,8 @@ def list_collectives(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataF
     rows = collective_rows(trace)
     if not len(rows) or timeline.parts is None:
         return pl.DataFrame(schema=SCHEMA)
-    frame = _on_device(trace, rows) if len(trace.device) else _on_host(trace, rows)
+    on_device = communicates_on_device(trace)
+    frame = _on_device(trace, rows) if on_device else _on_host(trace, rows)
     starts, ends, issued = (ints(frame, column) for column in ("start", "end", "issued"))
     # Work with no launch runs in the step that it starts in, unless the file has launches.
     has_launches = len(trace.device) == 0 or (trace.device["launch"] >= 0).any()
@@ -79,12 +85,14 @@ def list_collectives(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataF
     index = np.searchsorted(ints(steps.table, "opens"), issued, side="right") - 1
     index[issued >= follow(ints(steps.table, "closes"), index)] = -1
     step = take(steps.table["step"], index)
-    exposed: Intervals = timeline.parts["communication"]
+    # Beside a device, a collective on the host shows as the device's wait for the host.
+    exposed = timeline.parts["host" if len(trace.device) and not on_device else "communication"]
     origin = trace.identity.origin_ns
     frame = frame.with_columns(
         pl.col("group_size").fill_null(pl.lit(trace.identity.group_size, pl.Int64)),
         step=step if steps.numbered else None,
         counted_step=pl.when(~take(steps.table["excluded"], index)).then(step),
+        on_device=on_device,
         exposed=_share_out(exposed, starts, ends),
         issued=np.where(issued > -NEVER, issued, starts - NEVER // 2) + origin,
         start=starts + origin,

@@ -6,7 +6,7 @@ from stepscope.analysis.job import Job
 from stepscope.analysis.meter import timed_steps
 from stepscope.trace.meter_schema import MeterLog
 
-CAUSES = ("input", "compute", "gc", "host")
+CAUSES = ("input", "compute", "gc", "host", "copy")
 _METERED_ROWS = 2_000_000  # over all ranks; the latest steps are taken
 
 
@@ -15,20 +15,30 @@ def of_traces(job: Job) -> pl.DataFrame:
     rows = job.matching.rows.drop_nulls("instance")
     if rows.is_empty() or "compute" not in job.steps.columns:
         return pl.DataFrame()
-    # A wait that compute hides costs nothing.
     rows = rows.with_columns(felt=pl.min_horizontal("wait", "exposed"))
-    is_last = pl.col("start") == pl.col("start").max()
-    blamed = rows.group_by("instance").agg(
-        pl.col("rank", "counted_step").filter(is_last).first(),
-        late=pl.col("felt").filter(~is_last).median().fill_null(0),
+    after_typical = pl.col("start") - pl.col("start").sort().get((pl.len() - 1) // 2).over(
+        "instance"
     )
-    late = blamed.group_by("rank", step="counted_step").agg(pl.col("late").sum())
+    # A wait that compute hides costs nothing.
+    felt_share = (pl.col("felt").sum() / pl.col("wait").sum()).fill_nan(0).over("instance")
+    late = (
+        rows.with_columns(late=after_typical.clip(0) * felt_share)
+        .group_by("rank", step="counted_step")
+        .agg(pl.col("late", "felt").sum())
+    )
     steps = job.steps.filter(pl.col("rank").is_in(rows["rank"].unique().implode()))
     # Several captures may number their steps alike; those are then judged together.
     steps = steps.group_by("rank", "step").agg(pl.col("time", *CAUSES).mean(), repeats=pl.len())
-    return steps.join(late, on=["rank", "step"], how="left").with_columns(
-        late=pl.col("late").fill_null(0) / pl.col("repeats"), host=pl.col("host") - pl.col("gc")
+    shifts = job.matching.step_shifts
+    steps = steps.join(late, on=["rank", "step"], how="left").with_columns(
+        pl.col("late", "felt").fill_null(0) / pl.col("repeats"),
+        step=pl.col("step")
+        - pl.col("rank").replace_strict(shifts, default=0, return_dtype=pl.Int64),
+        host=pl.col("host") - pl.col("gc"),
     )
+    # A rank that waited passes that lateness on, and one delay shows in each of its groups.
+    own = (pl.col("late") - pl.col("felt")).clip(0)
+    return steps.with_columns(late=pl.min_horizontal(own, pl.col("felt").max().over("step")))
 
 
 def metered_steps(logs: list[MeterLog]) -> pl.DataFrame:
@@ -61,4 +71,5 @@ def of_meter(steps: pl.DataFrame) -> pl.DataFrame:
         late=pl.max_horizontal(measured, "cpu").clip(0),
         compute=(pl.col("cpu") - measured.clip(0)).clip(0),
         host=0,
+        copy=0,
     )

@@ -12,6 +12,8 @@ from stepscope.trace.intervals import Ints
 
 # These end on all ranks at about the same moment, and never before the last has arrived.
 _SYNCHRONISING = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
+_ALL_AT_ONCE = ["all_reduce", "all_gather", "reduce_scatter"]
+_MIXED_SHARE = 0.3
 _POINT_TO_POINT = ["send", "recv"]
 _MOST_SHIFTS = 2000
 _CLOCK_SLACK_NS = 50_000
@@ -27,6 +29,7 @@ class Matching:
 
     rows: pl.DataFrame
     offsets: dict[int, int]  # for the ranks that could be aligned: the ns added to their clock
+    step_shifts: dict[int, int]  # how much higher a rank numbers a step than the first rank does
 
 
 def match(collectives: Mapping[int, pl.DataFrame]) -> Matching:
@@ -35,8 +38,10 @@ def match(collectives: Mapping[int, pl.DataFrame]) -> Matching:
     rows = pl.concat([pl.DataFrame(schema={**SCHEMA, "rank": pl.Int64()}), *frames]).rechunk()
     rows = rows.with_columns(instance=_instances(rows)).with_columns(_shared("instance"))
     offsets = _offsets(rows)
-    shift = pl.col("rank").replace_strict(offsets, default=0, return_dtype=pl.Int64)
-    rows = rows.with_columns(pl.col("issued", "start", "end") + shift)
+    if _mixes_groups(rows.with_columns(pl.col("start", "end") + _by_rank(offsets))):
+        rows = _split_by_ends(rows).with_columns(_shared("instance"))
+        offsets = _offsets(rows)
+    rows = rows.with_columns(pl.col("issued", "start", "end") + _by_rank(offsets))
     # Without metadata, different groups' collectives can line up by order. Time tells on them.
     last_arrival, duration = pl.col("start").max().over("instance"), pl.col("end") - pl.col("start")
     slack = _CLOCK_SLACK_NS + duration.max().over("instance") // 2
@@ -51,7 +56,41 @@ def match(collectives: Mapping[int, pl.DataFrame]) -> Matching:
         pl.min_horizontal(last_arrival - pl.col("start"), duration)
     )
     wait = pl.when(pl.col("instance").is_not_null()).then(waited.otherwise(0))
-    return Matching(rows.with_columns(wait=wait).drop("too_early"), offsets)
+    return Matching(rows.with_columns(wait=wait).drop("too_early"), offsets, _step_shifts(rows))
+
+
+def _by_rank(values: dict[int, int]) -> pl.Expr:
+    return pl.col("rank").replace_strict(values, default=0, return_dtype=pl.Int64)
+
+
+def _end_slack() -> pl.Expr:
+    """How far apart the ranks of one collective may end."""
+    return _CLOCK_SLACK_NS + (pl.col("end") - pl.col("start")).min().over("instance") // 2
+
+
+def _mixes_groups(aligned: pl.DataFrame) -> bool:
+    """Whether device collectives with no group named often end apart even on aligned clocks."""
+    unnamed = pl.col("on_device") & pl.col("group").is_null() & (pl.len().over("instance") > 2)
+    rows = aligned.drop_nulls("instance").filter(unnamed, pl.col("collective").is_in(_ALL_AT_ONCE))
+    spread = (pl.col("end").max() - pl.col("end").min()).over("instance")
+    return len(rows) > 0 and rows.select((spread > _end_slack()).mean()).item() > _MIXED_SHARE
+
+
+def _split_by_ends(rows: pl.DataFrame) -> pl.DataFrame:
+    """Takes ranks that ended together, by their own clocks, for a group."""
+    rows = rows.with_row_index("row").sort("instance", "end")
+    apart = (pl.col("end").diff() > _end_slack()) & pl.col("group").is_null()
+    starts_anew = (pl.col("instance").diff() != 0) | apart
+    instance = starts_anew.fill_null(True).cum_sum().cast(pl.Int64)
+    rows = rows.with_columns(instance=pl.when(pl.col("instance").is_not_null()).then(instance))
+    return rows.sort("row").drop("row")
+
+
+def _step_shifts(rows: pl.DataFrame) -> dict[int, int]:
+    rows = rows.drop_nulls(["instance", "counted_step"])
+    firsts = pl.col("counted_step").sort_by("rank").first().over("instance")
+    shifts = rows.with_columns(shift=pl.col("counted_step") - firsts).group_by("rank")
+    return dict(shifts.agg(pl.col("shift").mode().min()).iter_rows())
 
 
 def _shared(column: str) -> pl.Expr:
@@ -82,6 +121,8 @@ def _instances(rows: pl.DataFrame) -> Ints:
             if shift is None:
                 known = clocks[rank] - lead_clock if rank in clocks else None
                 shift = _shift_by_times(ends[own], ends[lead], known)
+            elif shift and len(own) == len(lead) and _agree(_distances(ends[own], ends[lead], 0)):
+                shift = 0  # the ranks count their steps from different numbers
             positions[own] = np.arange(len(own)) + shift
             if len(apart := _distances(ends[own], ends[lead], shift)) >= 3:
                 clocks.setdefault(rank, lead_clock + float(np.median(apart)))
@@ -104,21 +145,32 @@ def _distances(own: Ints, lead: Ints, shift: int) -> Ints:
     return own[: len(lead)] - lead[: len(own)]
 
 
+def _agree(distances: Ints) -> bool:
+    return bool(np.median(np.abs(distances)) <= _CLOCK_SLACK_NS)
+
+
 def _shift_by_times(own: Ints, lead: Ints, clock: float | None) -> int:
     """The shift under which the two ranks' ends keep the steadiest distance."""
     by_wall_clock = int(np.searchsorted(lead, own[0])) - int(np.searchsorted(own, lead[0]))
     shifts = sorted(range(1 - len(own), len(lead)), key=lambda s: abs(s - by_wall_clock))
     judge_spread = clock is None and len(own) >= 3
 
+    period = (lead[-1] - lead[0]) / max(len(lead) - 1, 1)
+
     def cost(shift: int) -> float:
         apart = _distances(own, lead, shift)
         if judge_spread and len(apart) < max(3, len(own) // 2):
             return np.inf
+        unmatched = min(len(own), len(lead)) - len(apart)
         apart = apart[:: len(apart) // 64 + 1]
         middle = np.median(apart)
-        # Steps repeat, so several shifts may be steady: then clocks are more likely near than far.
         distance = float(abs(middle - (clock or 0)))
-        return float(np.abs(apart - middle).mean()) + distance / 1000 if judge_spread else distance
+        if not judge_spread:
+            return distance
+        # Steps repeat, so several shifts may be steady. Then it is likelier that the clocks are
+        # near than far, and, unless they agree, that the captures cover the same collectives.
+        doubt = distance + 2 * period * unmatched * (distance > _CLOCK_SLACK_NS)
+        return float(np.abs(apart - middle).mean() + doubt / 1000)
 
     return min(shifts[:_MOST_SHIFTS], key=cost)
 
@@ -133,8 +185,11 @@ def _offsets(rows: pl.DataFrame) -> dict[int, int]:
         island = {int(ints(left, "rank").min()): 0}
         while True:
             placed = pl.col("rank").is_in(list(island))
-            shift = pl.col("rank").replace_strict(island, default=0, return_dtype=pl.Int64)
-            ends = left.filter(placed).group_by("instance").agg(at=(pl.col("end") + shift).min())
+            ends = (
+                left.filter(placed)
+                .group_by("instance")
+                .agg(at=(pl.col("end") + _by_rank(island)).min())
+            )
             joining = left.filter(~placed).join(ends, on="instance")
             if joining.is_empty():
                 break

@@ -46,14 +46,20 @@ def choose(job: Job, work_budget: int, most_ranks: int = FEW_RANKS) -> list[Choi
         by_time = sorted(ranks[0].timed, key=lambda capture: capture.steps["time"][0])
         lead = by_time[len(by_time) // 2]
     steps = lead.steps.filter(pl.col("step").is_in(central_steps(lead)))
-    numbers = _typical_run(
-        steps, work_budget // len(ranks), float(np.mean(ints(job.steps, "time")))
-    )
+    shifts = job.matching.step_shifts
+    shifts = {r.number: shifts.get(r.number, 0) - shifts.get(ranks[0].number, 0) for r in ranks}
+    for rank in ranks[1:]:
+        theirs = rank.counted["step"] - shifts[rank.number]
+        if len(common := steps.filter(pl.col("step").is_in(theirs.implode()))):
+            steps = common
+    mean_ns = float(np.mean(ints(job.steps, "time")))
+    numbers = _typical_run(steps, work_budget // len(ranks), mean_ns)
     choices = []
     for rank in ranks:
-        capture = max(rank.timed, key=lambda own: _closeness(own, lead, numbers))
-        counted = capture.steps.filter(~pl.col("excluded"))["step"].to_list()
-        if shared := [number for number in numbers if number in counted]:
+        wanted = [number + shifts[rank.number] for number in numbers]
+        capture = max(rank.timed, key=lambda own: _closeness(own, lead, wanted))
+        counted = set(capture.steps.filter(~pl.col("excluded"))["step"])
+        if shared := [number for number in wanted if number in counted]:
             choices.append(Choice(rank.number, capture, shared))
     return sorted(choices, key=lambda choice: choice.rank)
 

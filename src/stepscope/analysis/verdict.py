@@ -10,6 +10,7 @@ _STRAGGLING = {
     "compute": "slower compute",
     "gc": "garbage collection",
     "host": "extra host work",
+    "copy": "slower copies",
 }
 _PROBLEMS = {
     "input": "waiting for input",
@@ -40,7 +41,7 @@ def verdict(report: dict[str, Any]) -> str:
         if first["details"].get("pattern") == "moving":
             problem = "ranks that take turns to be late"
         elif first["kind"] == "straggler" and (cause := first["details"]["cause"]):
-            problem = f"rank {first['ranks'][0]}'s {_STRAGGLING[cause]}, which the others wait for"
+            problem = f"the {_STRAGGLING[cause]} of rank {format_ranks(first['ranks'])}"
         return f"{opening}; first fix {problem}, worth about {format_ms(first['saving_ms'])}."
     parts = report["breakdown_ms"]
     if parts["compute"] is None or not (total := sum(parts.values())):

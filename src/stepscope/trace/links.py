@@ -16,7 +16,7 @@ from stepscope.common.text import format_ms, plural
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, per_name
 from stepscope.trace.intervals import Ints, Mask
-from stepscope.trace.nesting import find_parents, innermost
+from stepscope.trace.nesting import find_parents, innermost, outermost
 from stepscope.trace.schema import DEVICE, HOST, WORK_KIND, Trace
 
 
@@ -43,6 +43,12 @@ def launching_operators(trace: Trace) -> Ints:
     """The innermost operator around each piece of device work's launch."""
     operators = innermost(ints(trace.host, "parent"), of_kind(trace.host, "operator"))
     return follow(operators, ints(trace.device, "launch"))
+
+
+def called_operators(host: pl.DataFrame) -> Ints:
+    """For each row, the outermost operator around it; the autograd engine's wrappers are none."""
+    operators = of_kind(host, "operator") & ~named(host, vocabulary.BACKWARD_NODE)
+    return outermost(ints(host, "parent"), operators)
 
 
 def blocking_calls(trace: Trace) -> Mask:

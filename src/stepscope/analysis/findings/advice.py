@@ -87,5 +87,6 @@ def for_straggler(cause: str | None) -> str:
         "input": "Check that rank's data shard, storage path and loader workers.",
         "compute": "Balance the work across ranks; if it is equal, check that device's clocks.",
         "gc": GC,
+        "copy": "Check that rank's batch sizes, its PCIe link and its NUMA binding.",
         "host": "Look for work that only that rank does, such as logging, and check its CPU.",
     }.get(cause or "", "Compare that rank's timeline with another's: stepscope export --ranks.")

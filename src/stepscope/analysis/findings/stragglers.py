@@ -13,12 +13,13 @@ from stepscope.common.text import format_ms, format_ranks
 _STEADY_SHARE = 0.08
 _MOVING_SHARE = 0.15
 _MOST_STEPS = 0.75
-_MOST_NAMED = 3
+_ALIKE_SHARE = 0.8  # of the latest rank's lateness: fixing one of such ranks alone gains little
 _DOINGS = {
     "input": "waiting for input",
     "compute": "in compute",
     "gc": "in garbage collection",
     "host": "on the host",
+    "copy": "in copies",
 }
 
 
@@ -46,10 +47,10 @@ def find_stragglers(steps: pl.DataFrame) -> list[Finding]:
         measured >= pl.col("late") / 2
     )
     suspects = ranks.filter(steady | explained)
-    if len(suspects) > len(ranks) / 2 or _takes_turns(steps, suspects, step_ms):
-        suspects = suspects.clear()
-    named = [_named(rank, step_ms) for rank in suspects.head(_MOST_NAMED).iter_rows(named=True)]
-    return named or _moving(steps, step_ms)
+    suspects = suspects.filter(pl.col("late") >= _ALIKE_SHARE * pl.col("late").max())
+    if not 0 < len(suspects) <= len(ranks) / 2 or _takes_turns(steps, suspects, step_ms):
+        return _moving(steps, step_ms)
+    return [_named(sorted(suspects["rank"]), suspects.row(0, named=True), step_ms)]
 
 
 def _latest(steps: pl.DataFrame) -> pl.DataFrame:
@@ -60,7 +61,7 @@ def _latest(steps: pl.DataFrame) -> pl.DataFrame:
 def _takes_turns(steps: pl.DataFrame, suspects: pl.DataFrame, step_ms: float) -> bool:
     """Whether most lateness is that of ranks other than the few that would be named."""
     latest = _latest(steps).filter(pl.col("late") >= _STEADY_SHARE * step_ms * 1e6)
-    theirs = latest.filter(pl.col("rank").is_in(suspects["rank"].head(_MOST_NAMED).implode()))
+    theirs = latest.filter(pl.col("rank").is_in(suspects["rank"].implode()))
     return len(latest) >= 3 and float(theirs["late"].sum()) < 0.7 * float(latest["late"].sum())
 
 
@@ -73,7 +74,9 @@ def _cause(extra: dict[str, float], late_ms: float) -> str | None:
     return None
 
 
-def _named(rank: dict[str, float], step_ms: float) -> Finding:
+def _named(numbers: list[int], rank: dict[str, float], step_ms: float) -> Finding:
+    """`rank` has the figures of the latest among them."""
+    who = f"Rank {numbers[0]} keeps" if len(numbers) == 1 else f"Ranks {format_ranks(numbers)} keep"
     late, extra = rank["late"], {cause: rank[cause] for cause in CAUSES}
     cause = _cause(extra, late)
     late_steps = round(rank["often"] * rank["steps"])
@@ -82,10 +85,10 @@ def _named(rank: dict[str, float], step_ms: float) -> Finding:
         evidence += f"; {format_ms(extra[cause])} more a step {_DOINGS[cause]} than a typical rank"
     return Finding(
         kind="straggler",
-        ranks=[int(rank["rank"])],
+        ranks=numbers,
         saving_ms=late,
         message=(
-            f"Rank {rank['rank']:.0f} keeps the others waiting for {format_ms(late)} a step "
+            f"{who} the others waiting for {format_ms(late)} a step "
             f"({late / step_ms:.0%}){f', mostly {_DOINGS[cause]}' if cause else ''}."
         ),
         evidence=evidence,

@@ -1,25 +1,27 @@
 """How long a rank's host time and work take under a change."""
 
-from collections.abc import Sequence
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+import polars as pl
 
 from stepscope.analysis.attribution import Attribution, attribute
 from stepscope.analysis.breakdown import input_rows, split_time
 from stepscope.analysis.replay.changes import Change, Scale
+from stepscope.analysis.replay.evening import Factors, OwnTime, RankSteps
 from stepscope.analysis.replay.graph import Edge, Edges, Floats
 from stepscope.analysis.replay.rank import RankModel
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import in_categories, ints, named, of_kind, per_name
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
+from stepscope.trace.links import called_operators
 from stepscope.trace.nesting import innermost
 from stepscope.trace.schema import RUNTIME_WORK, TRANSFERS
 
-OWN_CAUSES = ("input", "gc", "compute", "host")
-_Stretch = tuple[Intervals, float]  # recorded host time, and the factor on it
-_NOTABLE_SHARE = 0.03  # of a step: less than this over the typical rank is no straggling
+_HOST_CAUSES = ("input", "gc", "host")
+# Disjoint spans of recorded host time, and the factor on them or on each.
+_Stretch = tuple[Intervals, float | Floats]
 
 
 class Costs:
@@ -48,27 +50,42 @@ class Costs:
         return {**time, "host": parts["host"] - collecting}
 
     @cached_property
-    def own_time(self) -> Floats:
-        """For each of OWN_CAUSES and each step: the rank's own time, without waiting."""
+    def own_time(self) -> RankSteps:
         opens, closes = ints(self._steps.table, "opens"), ints(self._steps.table, "closes")
-        rows: list[ArrayLike] = []
-        for cause in OWN_CAUSES:
-            if cause in self.host_time:
-                rows.append((self.host_time[cause] - self.model.waiting).time_within(opens, closes))
-            else:
-                work = self.model.work
-                durations = (work.end - work.start) * of_kind(work.table, "compute")
-                rows.append([durations[self._step_of_work == s].sum() for s in range(len(opens))])
-        return np.array(rows, float)
+        own: list[OwnTime] = [{"work": Counter()} for _ in opens]
+        for cause in _HOST_CAUSES:
+            times = (self.host_time[cause] - self.model.waiting).time_within(opens, closes)
+            for step, ns in zip(own, times.tolist(), strict=True):
+                step[cause] = Counter({"": ns})
+        sums = self._pieces.filter(pl.col("step") >= 0).group_by("step", "name").agg(pl.sum("ns"))
+        for number, name, ns in sums.iter_rows():
+            own[number]["work"][name] = ns
+        return RankSteps(own, self.measured_ns.tolist())
 
     @cached_property
-    def _step_of_work(self) -> Ints:
-        return (
-            np.searchsorted(ints(self._steps.table, "opens"), self.model.work.issued, "right") - 1
-        )
+    def _pieces(self) -> pl.DataFrame:
+        """The rank's own work: `name`, `step`, `ns`. With no device, operators, with their span."""
+        work, host = self.model.work, self._trace.host
+        if self._has_device:
+            pieces, issued = work.table.select("name"), work.issued
+            ns = (work.end - work.start) * ~of_kind(work.table, "communication")
+        else:
+            on_thread = ints(host, "thread") == self._steps.thread
+            is_called = called_operators(host) == np.arange(len(host))
+            pieces = host.select("name", "start", "end").filter(is_called & on_thread)
+            issued = ints(pieces, "start")
+            ns = self.host_time["compute"].time_within(issued, ints(pieces, "end"))
+        step = np.searchsorted(ints(self._steps.table, "opens"), issued, "right") - 1
+        return pieces.with_columns(step=step, ns=ns)
 
-    def weights(self, edges: Edges, own: Mask, change: Change, evening: Floats | None) -> Floats:
-        """The weights of the rank's `own` edges. `evening` has factors shaped like `own_time`."""
+    def _piece_factors(self, evening: list[Factors]) -> Floats:
+        pieces = self._pieces.select("step", "name").iter_rows()
+        return np.array([evening[s].get(("work", n), 1.0) if s >= 0 else 1.0 for s, n in pieces])
+
+    def weights(
+        self, edges: Edges, own: Mask, change: Change, evening: list[Factors] | None
+    ) -> Floats:
+        """The weights of the rank's `own` edges."""
         kind, length, since = edges.kind[own], edges.length[own], edges.since[own]
         weights = length.astype(float)
         is_work, is_gap = kind == Edge.WORK, kind == Edge.GAP
@@ -86,30 +103,32 @@ class Costs:
     def matches(self, scale: Scale) -> bool:
         return bool(self._scaled_work(scale).any() or self._scaled_host_time(scale).total)
 
-    def _work_factors(self, change: Change, evening: Floats | None) -> Floats:
+    def _work_factors(self, change: Change, evening: list[Factors] | None) -> Floats:
         work = self.model.work
         factors = np.where(
             of_kind(work.table, *{"copy", "communication"} & {*change.remove}), 0.0, 1.0
         )
         for scale in change.scale:
             factors[self._scaled_work(scale)] *= scale.factor
-        if evening is not None:
-            by_step = np.append(evening[OWN_CAUSES.index("compute")], 1.0)[self._step_of_work]
-            factors *= np.where(of_kind(work.table, "compute"), by_step, 1.0)
+        if evening is not None and self._has_device:
+            factors *= self._piece_factors(evening)
         return factors
 
-    def _stretches(self, change: Change, evening: Floats | None) -> list[_Stretch]:
-        stretches = [(self._timeline.paused, 0.0)]
+    def _stretches(self, change: Change, evening: list[Factors] | None) -> list[_Stretch]:
+        stretches: list[_Stretch] = [(self._timeline.paused, 0.0)]
         stretches += [
             (time, 0.0) for cause, time in self.host_time.items() if cause in change.remove
         ]
         stretches += [(self._scaled_host_time(scale), scale.factor) for scale in change.scale]
         if evening is not None:
             opens, closes = ints(self._steps.table, "opens"), ints(self._steps.table, "closes")
-            for cause, step in zip(*np.nonzero(evening < 1), strict=True):
-                if time := self.host_time.get(OWN_CAUSES[cause]):
-                    window = Intervals.of([opens[step]], [closes[step]])
-                    stretches.append((time & window, evening[cause, step]))
+            for step, factors in enumerate(evening):
+                window = Intervals.of([opens[step]], [closes[step]])
+                causes = (cause for cause in _HOST_CAUSES if (cause, "") in factors)
+                stretches += [(self.host_time[c] & window, factors[c, ""]) for c in causes]
+            if not self._has_device:
+                spans = Intervals(ints(self._pieces, "start"), ints(self._pieces, "end"))
+                stretches.append((spans, self._piece_factors(evening)))
         return stretches
 
     def _scaled_work(self, scale: Scale) -> Mask:
@@ -150,21 +169,6 @@ class Costs:
         return attribute(self._trace, self._steps)
 
 
-def evening_factors(ranks: Sequence[Costs]) -> list[Floats]:
-    """Factors that bring each rank's own time in each step down to the typical rank's."""
-    numbers = [rank.model.excerpt.steps.table["step"].to_list() for rank in ranks]
-    factors = [np.ones_like(rank.own_time) for rank in ranks]
-    for number in set().union(*numbers):
-        present = [(r, own.index(number)) for r, own in enumerate(numbers) if number in own]
-        times = np.array([ranks[r].own_time[:, step] for r, step in present])
-        # The typical rank is one rank: the least of each cause would be quicker than any.
-        typical = times[np.argsort(times.sum(axis=1), kind="stable")[(len(times) - 1) // 2]]
-        for (r, step), own in zip(present, times, strict=True):
-            notable = own - typical > _NOTABLE_SHARE * ranks[r].measured_ns[step]
-            factors[r][notable, step] = typical[notable] / own[notable]
-    return factors
-
-
 def _stretched(stretches: list[_Stretch], starts: Ints, ends: Ints) -> Floats:
     """The length of each span of recorded time once the factors apply."""
     if not len(starts):
@@ -176,6 +180,8 @@ def _stretched(stretches: list[_Stretch], starts: Ints, ends: Ints) -> Floats:
     cuts = np.unique(cuts[(cuts >= first) & (cuts <= last) & (np.abs(cuts) < NEVER)])
     factors = np.ones(len(cuts) - 1)
     for time, factor in stretches:
-        factors[time.holds(cuts[:-1])] *= factor
+        held = time.holds(cuts[:-1])
+        span = np.searchsorted(time.starts, cuts[:-1][held], side="right") - 1
+        factors[held] *= np.broadcast_to(factor, time.starts.shape)[span]
     elapsed = np.r_[0.0, np.cumsum(np.diff(cuts) * factors)]
     return np.asarray(np.interp(ends, cuts, elapsed) - np.interp(starts, cuts, elapsed))

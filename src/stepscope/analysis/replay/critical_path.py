@@ -7,10 +7,9 @@ from stepscope.analysis.replay.changes import Change
 from stepscope.analysis.replay.costs import Costs
 from stepscope.analysis.replay.engine import Replay
 from stepscope.analysis.replay.graph import Edge
-from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, of_kind, take
+from stepscope.trace.columns import follow, ints, take
 from stepscope.trace.intervals import Intervals, Ints
-from stepscope.trace.nesting import outermost
+from stepscope.trace.links import called_operators
 
 # `start` and `end` are recorded times on the rank's clock; `lane` is a stream or a thread.
 SCHEMA = {
@@ -57,15 +56,9 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     return path.filter(pl.col("ms") != 0).select(list(SCHEMA))
 
 
-def _called_operators(rank: Costs) -> Ints:
-    host = rank.model.excerpt.trace.host
-    called = of_kind(host, "operator") & ~named(host, vocabulary.BACKWARD_NODE)
-    return outermost(ints(host, "parent"), called)
-
-
 def _work_pieces(rank: Costs, rows: Ints, starts: Ints, ends: Ints) -> pl.DataFrame:
     work, host = rank.model.work, rank.model.excerpt.trace.host
-    operators = take(host["name"], follow(_called_operators(rank), work.call[rows]))
+    operators = take(host["name"], follow(called_operators(host), work.call[rows]))
     return pl.DataFrame(
         {
             "lane": work.stream[rows],
@@ -80,7 +73,8 @@ def _work_pieces(rank: Costs, rows: Ints, starts: Ints, ends: Ints) -> pl.DataFr
 
 def _host_pieces(rank: Costs, threads: Ints, starts: Ints, ends: Ints) -> list[pl.DataFrame]:
     """Cuts each thread's time on the path where its part or its operator changes."""
-    host, called = rank.model.excerpt.trace.host, _called_operators(rank)
+    host = rank.model.excerpt.trace.host
+    called = called_operators(host)
     is_called, pieces = called == np.arange(len(called)), []
     for thread in np.unique(threads).tolist():
         on_path = Intervals.of(starts[threads == thread], ends[threads == thread])

@@ -10,7 +10,8 @@ from stepscope.analysis.breakdown import split_time
 from stepscope.analysis.collectives import collective_rows, list_collectives
 from stepscope.analysis.matching import match
 from stepscope.analysis.replay.changes import Change
-from stepscope.analysis.replay.costs import Costs, evening_factors
+from stepscope.analysis.replay.costs import Costs
+from stepscope.analysis.replay.evening import evening_factors
 from stepscope.analysis.replay.graph import Edge, Floats, Graph, NotReplayableError
 from stepscope.analysis.replay.rank import RankModel, build_rank
 from stepscope.analysis.summary import Excerpt
@@ -83,7 +84,11 @@ class Replay:
 
     def weights(self, change: Change) -> Floats:
         edges = self.schedule.edges
-        evening = evening_factors(self.ranks) if "straggler" in change.remove else None
+        evening = (
+            evening_factors([rank.own_time for rank in self.ranks])
+            if "straggler" in change.remove
+            else None
+        )
         weights = np.zeros(len(edges.rank))
         for index, rank in enumerate(self.ranks):
             own = edges.rank == rank.model.rank
@@ -98,7 +103,9 @@ def _add_durations(
     members = []
     for model in models:
         own = collectives.filter(pl.col("rank") == model.rank)
-        own = own.select("rank", "instance", row=collective_rows(model.excerpt.trace))
+        own = own.select("rank", "instance", "on_device", row=collective_rows(model.excerpt.trace))
+        if len(model.excerpt.trace.device):
+            own = own.filter("on_device")  # else they are part of the host's time
         work, clock = model.work, clocks[model.rank]
         nodes = {"row": work.row, "arrival": model.starts, "finish": model.ends}
         times = {"start": work.start + clock, "end": work.end + clock}

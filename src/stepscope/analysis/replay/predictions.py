@@ -69,6 +69,8 @@ def with_replayed_savings(findings: list[Finding], job: Job, replay: Replay) -> 
     for finding in findings:
         if finding.kind in (*CAUSES, "slow_operator") and replayed & set(finding.ranks):
             saving = _saving(replay, finding)
+            if finding.kind == "communication" and len(replayed) < len(job.ranks):
+                saving = min(saving, finding.saving_ms or 0)  # the rest is waiting for the others
             if not _is_in_sample(finding, job, replay):
                 kept.append(finding)
             elif saving >= WORTHWHILE_SHARE * replay.measured_ms:
@@ -148,6 +150,8 @@ def _assumptions(job: Job, replay: Replay) -> list[str]:
         assumptions.append(
             "collectives were not matched with other ranks': any wait counts as transfer time"
         )
+    if job.has_device and not job.matching.rows["on_device"].all():
+        assumptions.append("collectives that run on the host, as gloo's do, count as host time")
     if replay.trusted and replay.unexplained_ms > TRUSTED_ERROR * replay.measured_ms:
         assumptions.append(f"{_late_work(replay)}; the replay leaves that delay out")
     if not all(model.follows_host for model in models):

@@ -146,7 +146,7 @@ class _Builder:
             (waiting, self.ends[awaited], work.end[awaited]),
             (unprompted, self._opening, np.full(len(unprompted), self._opens)),
         ]
-        longest = NEVER if keep_gaps else LONGEST_DISPATCH_NS
+        longest = NEVER if keep_gaps else _longest_dispatch((work.start - ready)[launched])
         self.unexplained_ns = int(np.maximum(work.start - ready - longest, 0).sum())
         for indices, sources, met in needs:
             delay, decided = work.start[indices] - met, met >= ready[indices]
@@ -164,3 +164,9 @@ class _Builder:
         due = np.flatnonzero(counts & (next_mark < len(marks)))
         self._graph.connect(self._rank, Edge.FIXED, self.ends[due], boundaries[next_mark[due]])
         self._graph.connect(self._rank, Edge.FIXED, boundaries[:-1], boundaries[1:])
+
+
+def _longest_dispatch(delays: Ints) -> int:
+    """Some systems are steadily slower to start work, as under a hypervisor."""
+    usual = int(np.median(delays)) if len(delays) >= 3 else 0
+    return int(np.clip(2 * usual, LONGEST_DISPATCH_NS, 10 * LONGEST_DISPATCH_NS))

@@ -41,7 +41,9 @@ def find_waits(excerpt: Excerpt, work: Work, opens: int, closes: int) -> list[Wa
         begin, until, rows = collective_waits(trace, excerpt.steps)
         index = np.full(len(trace.host), -1)
         index[work.row] = np.arange(len(work.row))
-        awaited = index[rows]
+        inline = np.flatnonzero(work.stream == excerpt.steps.thread)  # run by the thread itself
+        awaited = np.r_[index[rows], inline]
+        begin, until = np.r_[begin, work.start[inline]], np.r_[until, work.end[inline]]
         begin = np.maximum(begin, follow(work.issued, awaited))
         kept = (awaited >= 0) & (begin >= opens) & (until <= closes)
         kept &= follow(work.issued, awaited) < until
@@ -71,7 +73,7 @@ def _syncs(trace: Trace, work: Work, calls: Ints) -> Waits:
         maintain_order="left",
     )
     on_event = record["recorded"].is_not_null().to_numpy()
-    issued_before = np.where(on_event, ints(record, "recorded"), begins)
+    issued_before = np.where(on_event, ints(record, "recorded"), begins + 1)
     stream = np.where(on_event, ints(record, "on_stream"), ints(record, "stream"))
     guessed = named(host, _STREAM)[calls] & (stream < 0)
     stream[guessed] = _current_streams(work, threads[guessed], begins[guessed])

@@ -83,7 +83,7 @@ def host_collectives(excerpt: Excerpt, opens: int, closes: int) -> Work:
     rows = collective_rows(excerpt.trace)
     rows = rows[np.argsort(ints(host, "start")[rows], kind="stable")]
     starts, ends, workers = (ints(host, column)[rows] for column in ("start", "end", "thread"))
-    kept = (ends > opens) & (starts < closes) & (workers != thread)
+    kept = (ends > opens) & (starts < closes)
     rows, starts, ends, workers = rows[kept], starts[kept], ends[kept], workers[kept]
     handing = named(host, vocabulary.BACKEND_CALL) & (ints(host, "thread") == thread)
     handed = ints(host, "start")[handing & (ints(host, "start") >= opens)]
@@ -92,6 +92,7 @@ def host_collectives(excerpt: Excerpt, opens: int, closes: int) -> Work:
     turn = np.arange(len(call))
     call = np.minimum.accumulate((call - turn)[::-1])[::-1] + turn
     issued = np.where(call >= 0, follow(handed, np.maximum(call, -1)), starts)
+    issued = np.where(workers == thread, starts, issued)
     issued[issued < opens] = -NEVER
     frame = pl.DataFrame({"end": ends, "worker": workers})
     free = ints(frame.select(pl.col("end").shift(1).over("worker")), "end", -NEVER)
