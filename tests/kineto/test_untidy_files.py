@@ -1,6 +1,7 @@
 import gzip
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 from support.written import Written, figures, kinds, step_times, training
 
 import stepscope
+from stepscope.pipeline import workers
 from stepscope.readers import kineto, source
-from stepscope.readers.kineto import stream
+from stepscope.readers.kineto import parsing, stream
 from stepscope.readers.kineto.repair import repair_value
 
 DOCUMENT = training().document()
@@ -242,3 +244,34 @@ def test_any_damage_gives_traces_or_an_input_error(tmp_path_factory, edits):
         assert str(error).startswith(str(path))
     else:
         assert 0 < len(trace.host) <= 16
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *LAYOUTS.values(),
+        *FAULTS.values(),
+        TEXT[:-900],
+        json.dumps(DOCUMENT["traceEvents"]).encode(),
+    ],
+    ids=[*LAYOUTS, *FAULTS, "cut", "bare"],
+)
+def test_a_file_that_is_parsed_in_parts_gives_the_same_trace(tmp_path, data):
+    path = tmp_path / "trace.json"
+    path.write_bytes(data)
+    (alone,) = kineto.read(path)
+    for count in (1, 4):
+        with ThreadPoolExecutor(1) as executor:
+            (shared,) = kineto.read(path, None, kineto.Helpers(executor, count))
+        assert shared.host.equals(alone.host)
+        assert shared.device.equals(alone.device)
+        assert (shared.identity, shared.notices) == (alone.identity, alone.notices)
+
+
+def test_helper_processes_share_a_large_file(tmp_path, clean, monkeypatch):
+    joined = []
+    monkeypatch.setattr(workers, "_SMALLEST_PART_BYTES", 1000)
+    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    join = parsing._joined
+    monkeypatch.setattr(parsing, "_joined", lambda parts: joined.append(len(parts)) or join(parts))
+    assert (figures(report_of(tmp_path, TEXT)), joined) == (clean, [2])

@@ -65,7 +65,7 @@ def input_rows(trace: Trace, steps: Steps) -> Mask:
     """Host events in which training waits for data; not those of a thread that prefetches."""
     host = trace.host
     launches = ints(trace.device, "launch")[of_kind(trace.device, "compute")]
-    training = np.unique(follow(ints(host, "thread"), launches[launches >= 0]))
+    training = host["thread"].gather(launches[launches >= 0]).unique()
     on_training_thread = np.isin(ints(host, "thread"), [*training, steps.thread or 0])
     return named(host, vocabulary.INPUT) & ~of_kind(host, "python") & on_training_thread
 

@@ -37,7 +37,7 @@ def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
     launched = steps.on_host.holds(launch_times(trace, "start", -NEVER))
     rows = [
         _total("gc", (lost["host"] & collecting).total, len((collecting & steps.on_host).starts)),
-        _total("host", host_time.total, len(np.unique(ints(trace.device, "launch")[launched]))),
+        _total("host", host_time.total, trace.device["launch"].filter(launched).n_unique()),
         _total("work", lost["compute"].total, int(launched.sum())),
         *_host_evidence(trace, steps, host_time, places),
         *_input_evidence(trace, steps, lost["input"], places),

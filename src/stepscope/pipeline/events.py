@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 
 from stepscope.analysis.summary import Capture, Excerpt
 from stepscope.pipeline.passes import Task, extract
@@ -37,7 +38,11 @@ class EventStore:
         if self._executor and calls and is_open(self._executor):
             return run_all(self._executor, extract, calls)
         with local_pool([unpacked_size(task.path) for task, _ in calls]) as pool:
-            return run_all(pool, extract, calls) if pool else [extract(*call) for call in calls]
+            return (
+                run_all(pool, extract, calls)
+                if pool
+                else [extract(replace(task, alone=True), indices) for task, indices in calls]
+            )
 
 
 def _kept(capture: Capture, numbers: list[int] | None) -> Excerpt | None:

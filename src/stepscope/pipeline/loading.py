@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from stepscope.analysis import meter
@@ -104,11 +105,12 @@ def _summarise(
         done += size
         watcher(min(done, total), total)
 
-    calls = [(task, tuple(tables), len(tasks) <= FEW_RANKS) for task in tasks]
+    options = (tuple(tables), len(tasks) <= FEW_RANKS)
     pool = (
         nullcontext(executor) if executor else local_pool([unpacked_size(i.path) for i in inputs])
     )
     with pool as workers:
         if workers is None:
-            return [summarise_file(*call, advance) for call in calls]
+            return [summarise_file(replace(t, alone=True), *options, advance) for t in tasks]
+        calls = [(task, *options) for task in tasks]
         return run_all(workers, summarise_file, calls, lambda index: advance(inputs[index].size))

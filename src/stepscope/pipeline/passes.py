@@ -9,6 +9,8 @@ from stepscope.analysis.selection import central_steps
 from stepscope.analysis.steps import Steps, find_steps
 from stepscope.analysis.summary import Capture, Excerpt, summarise
 from stepscope.common.errors import InputError
+from stepscope.pipeline.workers import parsing_helpers
+from stepscope.readers import kineto
 from stepscope.readers.formats import TRACE_READERS
 from stepscope.readers.source import Progress
 from stepscope.trace.links import link
@@ -24,6 +26,7 @@ class Task:
     format: str
     marker: re.Pattern[str] | None
     communication: re.Pattern[str] | None
+    alone: bool = False  # no other file is read meanwhile, so it may use every core
 
 
 def summarise_file(
@@ -54,7 +57,12 @@ def extract(task: Task, wanted: dict[int, list[int] | None]) -> dict[int, Excerp
 
 
 def _read(task: Task, progress: Progress | None) -> Iterator[tuple[Trace, Steps]]:
-    traces: list[Trace] = TRACE_READERS[task.format].read(task.path, progress)
+    traces: list[Trace]
+    if task.alone and task.format == "kineto":
+        with parsing_helpers(task.path) as helpers:
+            traces = kineto.read(task.path, progress, helpers)
+    else:
+        traces = TRACE_READERS[task.format].read(task.path, progress)
     while traces:  # popped, so that the unsorted tables can be freed
         trace = link(traces.pop(0), task.communication)
         trace = replace(

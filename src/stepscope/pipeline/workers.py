@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stepscope.common.errors import StepscopeError, UsageError
+from stepscope.readers.kineto import Helpers
 
 Result = TypeVar("Result")
 
@@ -15,6 +16,7 @@ _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
 _BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
+_SMALLEST_PART_BYTES = 50 << 20  # of one file, for a process of its own
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -42,19 +44,33 @@ def memory_budget() -> int:
 
 @contextmanager
 def local_pool(unpacked_sizes: Sequence[int]) -> Iterator[Executor | None]:
-    """None where this process is quicker alone."""
-    if len(unpacked_sizes) < 2:
-        yield None
-        return
+    """For several files; None where this process is quicker alone."""
+    count = worker_count(unpacked_sizes, _cores(), memory_budget()) if unpacked_sizes[1:] else 1
+    with _processes(count, _cores() // count) if count > 1 else nullcontext() as pool:
+        yield pool
+
+
+@contextmanager
+def parsing_helpers(path: Path) -> Iterator[Helpers | None]:
+    """For one large file. The processes start only once they are given a part."""
+    parts = path.stat().st_size // _SMALLEST_PART_BYTES if path.exists() else 0
+    count = min(parts, _cores(), memory_budget() // (2 * _WORKER_BYTES)) - 1 if parts > 1 else 0
+    with _processes(count, 1) if count > 0 else nullcontext() as pool:
+        yield Helpers(pool, count) if pool else None
+
+
+def _cores() -> int:
+    import loky
+
+    return int(loky.cpu_count())
+
+
+@contextmanager
+def _processes(count: int, threads_each: int) -> Iterator[Executor]:
     # Unlike multiprocessing's, loky's workers neither fork Polars nor rerun the user's script.
     import loky
 
-    cores = loky.cpu_count()
-    count = worker_count(unpacked_sizes, cores, memory_budget())
-    if count == 1:
-        yield None
-        return
-    threads = {"POLARS_MAX_THREADS": str(cores // count), "OPENBLAS_NUM_THREADS": "1"}
+    threads = {"POLARS_MAX_THREADS": str(threads_each), "OPENBLAS_NUM_THREADS": "1"}
     pool = loky.ProcessPoolExecutor(count, env=threads)
     try:
         yield pool

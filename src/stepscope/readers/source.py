@@ -8,7 +8,7 @@ from isal import isal_zlib
 
 from stepscope.common.errors import InputError
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 17  # a block and what is decoded from it stay in the CPU's cache
 MAX_UNPACKED_BYTES = 200 << 30
 # Real traces pack 10 to 40 times; deflate itself tops out near 1,030.
 MAX_PACKING_RATIO = 500
@@ -62,7 +62,7 @@ class Source:
     def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
         inflater = isal_zlib.decompressobj(wbits=31)
         total = 0
-        for packed in self._read(file, BLOCK_BYTES // 16):
+        for packed in self._read(file, BLOCK_BYTES // 8):
             block = b""
             while packed or len(block) == BLOCK_BYTES:
                 if inflater.eof:  # a further member, or padding

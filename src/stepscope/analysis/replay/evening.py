@@ -37,7 +37,7 @@ def evening_factors(ranks: Sequence[RankSteps]) -> list[list[Factors]]:
 
 def _towards(own: OwnTime, typical: OwnTime, least_ns: float) -> Factors:
     """Takes a cause's excess from the names that have more, since where it falls matters."""
-    factors = {}
+    factors: Factors = {}
     for cause, names in own.items():
         excess, more = names.total() - typical[cause].total(), names - typical[cause]
         if excess > least_ns:

@@ -15,9 +15,9 @@ MAX_EVENT_BYTES = 64 << 20  # also of what stands before and after the events
 BOM = b"\xef\xbb\xbf"
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BARE_ARRAY = re.compile(rb"(?:%s)?\s*\[" % BOM)
+BARE_ARRAY = re.compile(rb"(?:%s)?\s*\[" % BOM)
 # Probably the end of an event. Only a decoder that accepts what precedes it can confirm that.
-_BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
+BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
 _SEPARATOR = re.compile(rb"[\s,]*")
 _PROPERTIES = (
     "baseTimeNanoseconds",
@@ -41,6 +41,7 @@ class EventStream:
         self.skipped = 0
         self.events_ended = False  # the array's closing bracket was reached
         self.whole = False  # and so was the end of the document
+        self.between_events = False  # the text stopped before that, but not inside an event
         self._path = source.path
         self._blocks = iter(source)
         self._text = b""
@@ -52,6 +53,7 @@ class EventStream:
             while more and not self.events_ended:
                 more = self._read_more()
                 yield self._quick_batch() if more else self._careful_batch(final=True)
+            self.between_events = not self.events_ended and not self._text.strip()
             while self._read_more():
                 pass
             self._read_properties(head)
@@ -76,7 +78,7 @@ class EventStream:
     def _read_head(self) -> bytes | None:
         """Skips to the first event, and returns what preceded it: None for a bare array."""
         while len(self._text) <= MAX_EVENT_BYTES and self._read_more():
-            bare = _BARE_ARRAY.match(self._text)
+            bare = BARE_ARRAY.match(self._text)
             if opening := bare or _EVENTS_KEY.search(self._text):
                 head, self._text = self._text[: opening.end()], self._text[opening.end() :]
                 return None if bare else head.removeprefix(BOM)
@@ -86,8 +88,8 @@ class EventStream:
 
     def _quick_batch(self) -> list[Event]:
         text, end = self._text, None
-        for reach in (4096, 65536, len(text)):
-            if ends := [m.end() for m in _BOUNDARY.finditer(text, max(len(text) - reach, 0))]:
+        for reach in (1024, 16384, len(text)):
+            if ends := [m.end() for m in BOUNDARY.finditer(text, max(len(text) - reach, 0))]:
                 end = ends[-1]
                 break
         if end is None:
@@ -108,7 +110,7 @@ class EventStream:
                 self.repaired += b"," in text[position:start]
                 self.events_ended, position = True, start + 1
                 break
-            boundary = _BOUNDARY.search(text, start)
+            boundary = BOUNDARY.search(text, start)
             if boundary is None and not final:
                 break
             end = boundary.end() if boundary else len(text)
@@ -152,7 +154,7 @@ class EventStream:
             self.properties = found
             return
         # `add_metadata_json` writes any text that it is given, so pick out the keys that matter.
-        self.repaired += self.whole
+        self.repaired += self.whole or not self.events_ended
         for key in _PROPERTIES:
             if opening := re.search(rb'"%s"\s*:' % key.encode(), document):
                 try:

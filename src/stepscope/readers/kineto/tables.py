@@ -35,7 +35,7 @@ _TEXTS = {"name", "labels", "collective", "dtype", "group", "group_ranks"}
 _LISTS = {"shapes", "dtypes", "arguments"}
 _LIST_SPACING = re.compile(r"(?<=[\[,])\s+|\s+(?=\])")
 # Python objects are several times the size of a column's entries.
-_BATCHES_A_CHUNK = 24
+_BATCHES_A_CHUNK = 128
 
 
 class _Ids(dict[int | float | str, int]):

@@ -12,9 +12,10 @@ from stepscope.common import markers
 from stepscope.common.errors import ForeignFileError, InputError, Notice
 from stepscope.common.text import plural
 from stepscope.readers.kineto import exports, mending
-from stepscope.readers.kineto.stream import BOM, EventStream
-from stepscope.readers.kineto.tables import DEVICE_GROUPS, HOST_GROUPS, Tables
-from stepscope.readers.source import Progress, Source
+from stepscope.readers.kineto.parsing import Helpers, parse
+from stepscope.readers.kineto.stream import BOM
+from stepscope.readers.kineto.tables import DEVICE_GROUPS, HOST_GROUPS
+from stepscope.readers.source import Progress
 from stepscope.trace.columns import named
 from stepscope.trace.export_schema import CAPTURES_KEY
 from stepscope.trace.schema import DEVICE, HOST, MEMORY, WAITS, Identity, Schema, Trace, conform
@@ -40,36 +41,34 @@ def recognises(path: Path, head: bytes) -> bool:
     return opening is not None and (b"[" not in opening[0] or b'"ph"' in head)
 
 
-def read(path: Path, progress: Progress | None = None) -> list[Trace]:
-    source, tables = Source(path, progress), Tables()
-    stream = EventStream(source)
-    for events in stream:
-        tables.add(events)
-    groups, counts = tables.finish(), tables.counts
-    counts.update(repaired=stream.repaired, skipped=stream.skipped)
-    if CAPTURES_KEY in stream.properties:
-        if source.damage or not stream.whole:  # its list of steps would outlast their events
+def read(
+    path: Path, progress: Progress | None = None, helpers: Helpers | None = None
+) -> list[Trace]:
+    parsed = parse(path, progress, helpers)
+    groups, counts = parsed.groups, parsed.counts
+    if CAPTURES_KEY in parsed.properties:
+        if parsed.damage or not parsed.whole:  # its list of steps would outlast their events
             raise InputError(f"{path}: a stepscope export that is cut short; copy it again")
-        traces = _exported(str(path), stream.properties, groups)
+        traces = _exported(str(path), parsed.properties, groups)
         return [replace(traces[0], notices=tuple(_notices(str(path), counts))), *traces[1:]]
     host = mending.restore_paths(_host_table(groups), counts)
     device = mending.drop_unstamped(_device_table(groups, str(path)), host, counts)
     if host.is_empty() and device.is_empty():
-        if not stream.events_ended:
+        if not parsed.events_ended:
             raise InputError(f"{path}: cut short before its first complete event")
-        if "schemaVersion" in stream.properties:
+        if "schemaVersion" in parsed.properties:
             raise InputError(f"{path}: a PyTorch trace with no events; was the profiler active?")
         raise ForeignFileError(f"{path}: a Chrome trace with no PyTorch events")
     device = mending.clip_overruns(device, host, counts)
-    traces = _split(str(path), stream.properties, host, device, groups)
+    traces = _split(str(path), parsed.properties, host, device, groups)
     notices = _notices(str(path), counts)
-    if source.damage or not stream.whole:
-        cause = source.damage or "its JSON is cut short"
+    if parsed.damage or not parsed.whole:
+        cause = parsed.damage or "its JSON is cut short"
         message = f"{cause}, as when a job is killed; only complete steps are reported"
         notices.append(Notice("truncated", str(path), 1, message))
-    if not stream.events_ended:
+    if not parsed.events_ended:
         # Device events come last, so a cut can take them all and leave no sign but this.
-        has_gpu = bool(_devices(stream.properties))
+        has_gpu = bool(_devices(parsed.properties))
         traces = [replace(trace, cut_short=True, device_lost=has_gpu) for trace in traces]
     return [replace(traces[0], notices=tuple(notices)), *traces[1:]]
 
