@@ -6,7 +6,7 @@ Prints Markdown tables, and exits with 1 if a target is missed.
 import argparse
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
 from inputs import SHARED
@@ -44,28 +44,35 @@ def unchanged():
     return fmean(errors) <= 0.02 and max(errors) <= 0.05
 
 
-def compare(label, result, real_ms, tolerance):
-    error = result["predicted_ms"] / real_ms - 1
-    times = f"{result['measured_ms']:.1f} | {result['predicted_ms']:.1f} | {real_ms:.1f}"
+def compare(label, results, real_ms, tolerance):
+    before, predicted = ([r[key] for r in results] for key in ("measured_ms", "predicted_ms"))
+    error = median(predicted) / real_ms - 1
+    spread = f" ({min(predicted):.0f}–{max(predicted):.0f})" if len(results) > 1 else ""
+    times = f"{median(before):.1f} | {median(predicted):.1f}{spread} | {real_ms:.1f}"
     print(f"| {label} | {times} | {error:+.1%} |", flush=True)
     return abs(error) <= tolerance
 
 
-def predictions(folder):
+def predictions(folder, rounds):
     print("| Change | Before, ms | Predicted, ms | Real, ms | Error |\n| --- |" + " ---: |" * 4)
     slow, fast = (
         stepscope.load(SHARED / f"traces/torch/resnet50-{n}-input") for n in ("slow", "fast")
     )
     real_ms = fast.steps()["step_time_ms"]["median"]
-    met = [compare("ResNet-50 with loader workers", slow.whatif(remove="input"), real_ms, 0.15)]
-    for number, (cause, rank, change) in enumerate(FAULTS):
-        # Each has a healthy run of its own, right after it, as the machine's speed drifts.
-        faulty = run_recipe(folder / f"{cause}-{rank}", cause, rank, FAULT_MS)
-        healthy = run_recipe(folder / f"reference-{number}")
-        real_ms = stepscope.load(traces_of(healthy)).steps()["step_time_ms"]["mean"]
+    met = [compare("ResNet-50 with loader workers", [slow.whatif(remove="input")], real_ms, 0.15)]
+    # A shared machine's speed drifts by tens of percent, so runs take turns and medians count.
+    results, healthy = {fault: [] for fault in FAULTS}, []
+    for turn in range(rounds):
+        for number, (cause, rank, change) in enumerate(FAULTS):
+            faulty = run_recipe(folder / f"{cause}-{rank}-{turn}", cause, rank, FAULT_MS)
+            results[cause, rank, change].append(stepscope.load(faulty).whatif(remove=change))
+            if number % 2:
+                traces = traces_of(run_recipe(folder / f"healthy-{turn}-{number}"))
+                healthy.append(stepscope.load(traces).steps()["step_time_ms"]["mean"])
+    for (cause, rank, change), found in results.items():
         label = f"Llama, {cause} fault on {'all ranks' if rank == 'all' else f'rank {rank}'}"
-        result = stepscope.load(faulty).whatif(remove=change)
-        met.append(compare(f"{label}, `--remove {change}`", result, real_ms, 0.10))
+        met.append(compare(f"{label}, `--remove {change}`", found, median(healthy), 0.10))
+    print(f"\n{len(healthy)} healthy runs took {min(healthy):.0f} to {max(healthy):.0f} ms a step")
     return all(met)
 
 
@@ -87,6 +94,11 @@ def limits():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the runs for next time")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each fault")
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        sys.exit(not all([unchanged(), predictions(options.keep or Path(scratch)), limits()]))
+        sys.exit(
+            not all(
+                [unchanged(), predictions(options.keep or Path(scratch), options.rounds), limits()]
+            )
+        )

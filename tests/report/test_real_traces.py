@@ -1,4 +1,4 @@
-"""The real PyTorch profiles, against values from a separate implementation."""
+"""The real profiles, against values from a separate implementation."""
 
 import functools
 import gzip
@@ -27,6 +27,24 @@ def test_the_report_matches_the_expected_values(run_of, traces, case):
     expected.check(report, traces, f"torch/{case}")
     assert json.loads(json.dumps(report, allow_nan=False)) == report
     assert all(each["evidence"] and each["fix"] for each in report["findings"])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"nsight/{name}" for name in ("two-processes", "cuda-graphs", "ten-steps", "slow-input")),
+        *(f"nsight/{name}" for name in ("operator-ranges", "no-kernel-table")),
+        *(
+            f"xplane/{name}"
+            for name in ("tpu-training", "tpu-4-chips", "tensorflow-gpu", "jax-8-gpus")
+        ),
+    ],
+)
+def test_other_formats_match_the_expected_values(traces, case):
+    report = stepscope.load(traces / case).report()
+    expected.check(report, traces, case)
+    if case == "xplane/tpu-4-chips":
+        assert report["breakdown_ms"]["copy"] > 0.9 * report["step_time_ms"]["mean"]
 
 
 def test_the_first_finding_is_the_known_problem(run_of):
