@@ -4,6 +4,8 @@ A row says that `ns` of a `cause`, over `count` events, goes to the `name` of on
 Each cause has a "total" level; the others are operator, range, line and work.
 """
 
+from functools import cached_property
+
 import numpy as np
 import polars as pl
 
@@ -24,6 +26,7 @@ SCHEMA = {
     "count": pl.Int64(),
 }
 _NAMES_A_LEVEL = 8
+_SLIGHT_SHARE = 0.015  # of the steps' time: half of what a finding needs
 _Row = tuple[str, str, str, int, int]
 
 
@@ -31,7 +34,7 @@ def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
     if timeline.parts is None:
         return pl.DataFrame(schema=SCHEMA)
     lost = {part: time & steps.on_device for part, time in timeline.parts.items()}
-    places = _Places(trace)
+    places = _Places(trace, steps)
     collecting = Intervals.of_rows(trace.host, named(trace.host, vocabulary.GC))
     host_time = lost["host"] - collecting
     launched = steps.on_host.holds(launch_times(trace, "start", -NEVER))
@@ -51,26 +54,36 @@ def find_causes(trace: Trace, steps: Steps, timeline: Timeline) -> pl.DataFrame:
 class _Places:
     """For each host row: the operator, the range and the line of user code that it is in."""
 
-    def __init__(self, trace: Trace) -> None:
-        host = trace.host
+    def __init__(self, trace: Trace, steps: Steps) -> None:
+        self._host = trace.host
+        self._least_ns = _SLIGHT_SHARE * steps.on_device.total
+
+    def matters(self, ns: int) -> bool:
+        """A slight loss will be no finding, so the search for its evidence is spared."""
+        return ns > self._least_ns
+
+    @cached_property
+    def _levels(self) -> dict[str, Ints]:
+        host = self._host
         parents, operators = ints(host, "parent"), of_kind(host, "operator")
         ranges = of_kind(host, "range") & ~named(host, vocabulary.STEP_RANGE)
         lines = of_kind(host, "python") & named(host, vocabulary.USER_FRAME)
         # The engine's wrapper says less than the node in it, unless the time is its own.
         called = called_operators(host)
-        self._names = host["name"]
-        self._levels = {
+        return {
             "operator": np.where(called >= 0, called, innermost(parents, operators)),
             "range": innermost(parents, ranges),
             "line": innermost(parents, lines) if lines.any() else np.full(len(host), -1),
         }
 
     def tally(self, cause: str, rows: Ints, amounts: Ints) -> list[_Row]:
+        if not self.matters(int(amounts.sum())):
+            return []
         rows, amounts = rows[amounts > 0], amounts[amounts > 0]
         return [
             row
             for level, places in self._levels.items()
-            for row in _ranked(cause, level, self._names, follow(places, rows), amounts)
+            for row in _ranked(cause, level, self._host["name"], follow(places, rows), amounts)
         ]
 
 
@@ -101,6 +114,8 @@ def _time_in_rows(trace: Trace, time: Intervals, rows: Mask) -> Ints:
 
 def _host_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places) -> list[_Row]:
     """Idle time goes to the thread that launches next while it is busy, else to the main one."""
+    if not places.matters(idle.total):
+        return []
     threads = ints(trace.host, "thread")
     launchers = follow(threads, ints(trace.device, "launch"))
     idle_from, until = idle_until_launch(trace)
@@ -115,6 +130,8 @@ def _host_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places)
 
 
 def _input_evidence(trace: Trace, steps: Steps, idle: Intervals, places: _Places) -> list[_Row]:
+    if not idle.total:
+        return []
     amounts = _time_in_rows(trace, idle, ints(trace.host, "thread") == steps.thread)
     waits = steps.on_host.holds(Intervals.of_rows(trace.host, input_rows(trace, steps)).starts)
     total = _total("input", idle.total, int(waits.sum()))

@@ -1,11 +1,11 @@
 """The documents of `steps --json` and `report --json`. Their keys are public."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
 from stepscope.analysis import memory, meter, roofline
-from stepscope.analysis.findings.choosing import HEAVY_OVERHEAD, all_findings
+from stepscope.analysis.findings.choosing import HEAVY_OVERHEAD, all_findings, traced_findings
 from stepscope.analysis.job import Job
 from stepscope.analysis.rank_entries import function_entry, metered_entry, traced_entry
 from stepscope.analysis.replay.engine import Replay
@@ -34,16 +34,19 @@ def steps_document(job: Job, logs: list[MeterLog], options: FlopOptions) -> dict
 
 
 def full_document(
-    job: Job, logs: list[MeterLog], options: FlopOptions, replay: Replay | None
+    job: Job, logs: list[MeterLog], options: FlopOptions, get_replay: Callable[[], Replay | None]
 ) -> dict[str, Any]:
+    """`get_replay` is called only if there is a saving to check, as it may read files again."""
     job = _training(job, logs)
     document = _timing(job, logs, options)
-    findings = all_findings(job, logs, replay, document["profiler_overhead"])
+    traced = traced_findings(job)
+    replay = get_replay() if traced else None
+    findings = all_findings(traced, job, logs, replay, document["profiler_overhead"])
     document |= {
         "breakdown_ms": mean_breakdown(job.steps),
         "memory": memory.overview(job.table_parts("memory")) if job.ranks else None,
         "flop_utilisation": _flop_utilisation(job, document["step_time_ms"]["mean"], options),
-        "replay": accuracy(job, replay) if replay and job.ranks else None,
+        "replay": accuracy(job, replay) if replay else None,
         "findings": [asdict(finding) for finding in findings],
     }
     return {"format_version": FORMAT_VERSION, "verdict": verdict(document), **document}

@@ -1,5 +1,6 @@
 """The `stepscope` command: the only place where errors become a line and an exit status."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -44,6 +45,7 @@ def stepscope(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports and batches of events make many objects, and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # bars and names on a terminal that is not UTF-8
     try:
@@ -51,3 +53,5 @@ def main() -> None:
     except StepscopeError as error:
         print(f"stepscope: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # spares the interpreter a last collection over everything

@@ -53,7 +53,7 @@ class Run:
     ) -> dict[str, Any]:
         """The document of `stepscope report --json`."""
         options = FlopOptions(flops_per_step=flops_per_step, peak_flops=peak_flops, dtype=dtype)
-        return full_document(self._job, self._logs, options, self._quick_replay)
+        return full_document(self._job, self._logs, options, lambda: self._quick_replay)
 
     def steps(
         self,

@@ -22,13 +22,23 @@ HEAVY_OVERHEAD = 0.10
 _STEPS_TO_CLEAR_A_RANK = 8
 
 
-def all_findings(
-    job: Job, logs: list[MeterLog], replay: Replay | None, overhead: float | None
-) -> list[Finding]:
+def traced_findings(job: Job) -> list[Finding]:
+    """What traces show to cost time, with estimated savings."""
     findings = [*find_stragglers(lateness.of_traces(job)), *find_lost_time(job)]
     if job.timed_ranks:
         findings += find_slow_operators(job.table_parts("roofline"), mean_ms(job.steps, "time"))
-    if replay and job.ranks:
+    return findings
+
+
+def all_findings(
+    traced: list[Finding],
+    job: Job,
+    logs: list[MeterLog],
+    replay: Replay | None,
+    overhead: float | None,
+) -> list[Finding]:
+    findings = list(traced)
+    if replay:
         findings = with_replayed_savings(findings, job, replay)
     if overhead is not None and overhead > HEAVY_OVERHEAD:
         findings = _without_overhead(findings, mean_ms(job.steps, "time"), overhead)
