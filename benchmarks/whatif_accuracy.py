@@ -5,12 +5,13 @@ Prints Markdown tables, and exits with 1 if a target is missed.
 
 import argparse
 import sys
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from tempfile import TemporaryDirectory
 
 from inputs import SHARED
-from recipe_runs import run_recipe, traces_of
+from recipe_runs import fault_flags, run_in_turns, traces_of
 
 import stepscope
 
@@ -44,35 +45,47 @@ def unchanged():
     return fmean(errors) <= 0.02 and max(errors) <= 0.05
 
 
+def with_quartiles(errors):
+    spread = " ({0:+.0%} to {2:+.0%})".format(*quantiles(errors)) if errors[1:] else ""
+    return f"{median(errors):+.1%}{spread}"
+
+
 def compare(label, results, real_ms, tolerance):
+    """One row, of the medians over pairs of a prediction and the real time beside it."""
     before, predicted = ([r[key] for r in results] for key in ("measured_ms", "predicted_ms"))
-    error = median(predicted) / real_ms - 1
-    spread = f" ({min(predicted):.0f}–{max(predicted):.0f})" if len(results) > 1 else ""
-    times = f"{median(before):.1f} | {median(predicted):.1f}{spread} | {real_ms:.1f}"
-    print(f"| {label} | {times} | {error:+.1%} |", flush=True)
-    return abs(error) <= tolerance
+    errors = [ours / real - 1 for ours, real in zip(predicted, real_ms, strict=True)]
+    times = " | ".join(f"{median(ms):.1f}" for ms in (before, predicted, real_ms))
+    print(f"| {label} | {times} | {with_quartiles(errors)} |", flush=True)
+    return abs(median(errors)) <= tolerance
 
 
-def predictions(folder, rounds):
-    print("| Change | Before, ms | Predicted, ms | Real, ms | Error |\n| --- |" + " ---: |" * 4)
+def resnet():
     slow, fast = (
         stepscope.load(SHARED / f"traces/torch/resnet50-{n}-input") for n in ("slow", "fast")
     )
     real_ms = fast.steps()["step_time_ms"]["median"]
-    met = [compare("ResNet-50 with loader workers", [slow.whatif(remove="input")], real_ms, 0.15)]
-    # A shared machine's speed drifts by tens of percent, so runs take turns and medians count.
-    results, healthy = {fault: [] for fault in FAULTS}, []
-    for turn in range(rounds):
-        for number, (cause, rank, change) in enumerate(FAULTS):
-            faulty = run_recipe(folder / f"{cause}-{rank}-{turn}", cause, rank, FAULT_MS)
-            results[cause, rank, change].append(stepscope.load(faulty).whatif(remove=change))
-            if number % 2:
-                traces = traces_of(run_recipe(folder / f"healthy-{turn}-{number}"))
-                healthy.append(stepscope.load(traces).steps()["step_time_ms"]["mean"])
-    for (cause, rank, change), found in results.items():
+    return compare("ResNet-50 with loader workers", [slow.whatif(remove="input")], [real_ms], 0.15)
+
+
+def planted_faults(folder, rounds):
+    """A shared machine's speed drifts, so each faulty run is set against its two neighbours."""
+    faults = FAULTS * rounds
+    runs = {folder / "healthy-0": []}
+    for number, (cause, rank, _) in enumerate(faults, start=1):
+        runs[folder / f"{cause}-{rank}-{number}"] = fault_flags(cause, rank, FAULT_MS)
+        runs[folder / f"healthy-{number}"] = []
+    run_in_turns(runs)
+    traces = [traces_of(out) for out in runs]
+    healthy = [stepscope.load(run).steps()["step_time_ms"]["mean"] for run in traces[::2]]
+    beside = [fmean(pair) for pair in pairwise(healthy)]
+    met = []
+    for index, (cause, rank, change) in enumerate(FAULTS):
+        own = slice(index, None, len(FAULTS))
+        results = [stepscope.load(run).whatif(remove=change) for run in traces[1::2][own]]
         label = f"Llama, {cause} fault on {'all ranks' if rank == 'all' else f'rank {rank}'}"
-        met.append(compare(f"{label}, `--remove {change}`", found, median(healthy), 0.10))
-    print(f"\n{len(healthy)} healthy runs took {min(healthy):.0f} to {max(healthy):.0f} ms a step")
+        met.append(compare(f"{label}, `--remove {change}`", results, beside[own], 0.10))
+    floor = [ms / fmean(healthy[i : i + 3 : 2]) - 1 for i, ms in enumerate(healthy[1:-1])]
+    print(f"\nA healthy run against its healthy neighbours: {with_quartiles(floor)}")
     return all(met)
 
 
@@ -94,11 +107,10 @@ def limits():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the runs for next time")
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each fault")
+    parser.add_argument("--rounds", type=int, default=25, help="runs of each fault")
     options = parser.parse_args()
+    met = [unchanged()]
+    print("| Change | Before, ms | Predicted, ms | Real, ms | Error |\n| --- |" + " ---: |" * 4)
     with TemporaryDirectory() as scratch:
-        sys.exit(
-            not all(
-                [unchanged(), predictions(options.keep or Path(scratch), options.rounds), limits()]
-            )
-        )
+        met += [resnet(), planted_faults(options.keep or Path(scratch), options.rounds), limits()]
+    sys.exit(not all(met))
