@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from stepscope import UsageError
-from stepscope.cli.main import app
+from stepscope.cli.main import stepscope
 from stepscope.launch.networks import PRESETS
 
 ODD_ARGUMENTS = ["two words", "it's", '"quoted"', "", "$(touch x) `id` $$ *", "a\n#SBATCH -x", "\\"]
@@ -30,7 +30,7 @@ def _in_scratch(tmp_path, monkeypatch):
 
 def dry_run(*options, program=("train.py",)):
     arguments = ["run", "--slurm", "--dry-run", *options, "--", *program]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    return CliRunner().invoke(stepscope, arguments, catch_exceptions=False).stdout
 
 
 def calls(script):
@@ -128,5 +128,5 @@ def test_the_script_in_the_docs_is_what_the_command_there_prints():
     command, shown = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)[:2]
     arguments = shlex.split(command.replace("\\\n", ""))[1:]
 
-    printed = CliRunner().invoke(app, ["run", "--dry-run", *arguments[1:]]).stdout
+    printed = CliRunner().invoke(stepscope, ["run", "--dry-run", *arguments[1:]]).stdout
     assert printed.replace(shlex.quote(str(Path.cwd())), "/shared/project") == shown

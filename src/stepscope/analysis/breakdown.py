@@ -9,7 +9,7 @@ import polars as pl
 from stepscope.analysis.steps import Steps
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind
-from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
+from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, distinct
 from stepscope.trace.links import launch_times
 from stepscope.trace.schema import Trace
 
@@ -88,7 +88,7 @@ def collective_waits(trace: Trace, steps: Steps) -> tuple[Ints, Ints, Ints]:
     collectives = np.flatnonzero(named(host, vocabulary.HOST_COLLECTIVE))
     own = ints(host, "thread") == steps.thread
     own[collectives] = False
-    ticks = np.unique(np.r_[starts[own], ends[own]])
+    ticks = distinct(np.r_[starts[own], ends[own]])
     arithmetic = Intervals.of_rows(host, own & named(host, _ARITHMETIC))
     busy = arithmetic | Intervals.of_rows(
         host, input_rows(trace, steps) | named(host, vocabulary.GC)

@@ -4,20 +4,18 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command
 
+from stepscope.cli import options
 from stepscope.common.errors import UsageError
 
 _FAULT_MS = 150
 
 
-def demo(
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new folder. Default: in ./stepscope-runs/.")
-    ] = None,
-) -> None:
+@command(short_help="Train a tiny Llama with a fault, and find it.")
+@options.new_folder
+def demo(out: Path | None) -> None:
     """Train a tiny Llama on 2 CPU ranks, one with slow input, and report on it."""
     if not find_spec("torch"):
         raise UsageError("the demo needs torch: pip install 'stepscope[torch]'")

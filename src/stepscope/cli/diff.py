@@ -1,29 +1,39 @@
 """`stepscope diff`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Exit, Option
+from click import argument, command, option
 
 from stepscope.cli import options
 
 
+@command(short_help="Say what changed between two runs.")
+@argument("before", type=options.PATH)
+@argument("after", type=options.PATH)
+@options.json
+@option("--html", metavar="FILE", type=options.PATH, help="Also write a page.")
+@option(
+    "--fail-above",
+    metavar="PERCENT",
+    type=float,
+    help="Exit with 1 for a slowdown above this and beyond the noise.",
+)
+@options.reading
 def diff(
-    before: Annotated[Path, Argument(metavar="BEFORE", help="A trace, a meter log or a folder.")],
-    after: Annotated[Path, Argument(metavar="AFTER", help="The run to compare with it.")],
-    json: options.Json = False,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
-    fail_above: Annotated[
-        float | None,
-        Option(
-            metavar="PERCENT", help="Exit with 1 for a slowdown above this and beyond the noise."
-        ),
-    ] = None,
-    marker: options.Marker = None,
-    communication: options.Communication = None,
-    scheduler: options.Scheduler = None,
+    before: Path,
+    after: Path,
+    json: bool,
+    html: Path | None,
+    fail_above: float | None,
+    marker: str | None,
+    communication: str | None,
+    scheduler: str | None,
 ) -> None:
-    """Say what changed between two runs, and whether that is more than noise."""
+    """Say what changed between two runs, and whether that is more than noise.
+
+    BEFORE and AFTER are each a trace, a meter log or a folder.
+    """
     from stepscope.analysis.tables import TABLES
     from stepscope.cli.reading import console, opened, warn
     from stepscope.pipeline.comparing import TABLES_NEEDED, check_limit, compare
@@ -49,4 +59,4 @@ def diff(
     if json and gate and gate["outcome"] != "passed":
         console(stderr=True).print(gate_line(gate), soft_wrap=True)
     if gate and gate["outcome"] == "failed":
-        raise Exit(1)
+        sys.exit(1)

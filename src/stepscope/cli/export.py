@@ -2,31 +2,39 @@
 
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command, option
 
 from stepscope.cli import options
 from stepscope.common.text import format_ranks, parse_ranks, parse_steps, printable
 
 
+@command(short_help="Write one small, aligned trace for Perfetto.")
+@options.paths
+@option(
+    "--out",
+    "-o",
+    metavar="FILE",
+    type=options.PATH,
+    required=True,
+    help="The trace to write; .gz packs it.",
+)
+@option("--steps", metavar="A:B", help="The steps numbered from A up to, not with, B.")
+@option("--ranks", metavar="LIST", help="Such as 0,2,8-15.")
+@option("--open", "serve", is_flag=True, help="Serve the file to ui.perfetto.dev until Ctrl-C.")
+@options.reading
 def export(
-    paths: options.Paths,
-    out: Annotated[
-        Path, Option("--out", "-o", metavar="FILE", help="The trace to write; .gz packs it.")
-    ],
-    steps: Annotated[
-        str | None, Option(metavar="A:B", help="The steps numbered from A up to, not with, B.")
-    ] = None,
-    ranks: Annotated[str | None, Option(metavar="LIST", help="Such as 0,2,8-15.")] = None,
-    serve: Annotated[
-        bool, Option("--open", help="Serve the file to ui.perfetto.dev until Ctrl-C.")
-    ] = False,
-    marker: options.Marker = None,
-    communication: options.Communication = None,
-    scheduler: options.Scheduler = None,
+    paths: Sequence[Path],
+    out: Path,
+    steps: str | None,
+    ranks: str | None,
+    serve: bool,
+    marker: str | None,
+    communication: str | None,
+    scheduler: str | None,
 ) -> None:
     """Write chosen steps and ranks as one clock-aligned trace for Perfetto."""
     window = None if steps is None else parse_steps(steps)

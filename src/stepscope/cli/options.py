@@ -1,25 +1,42 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+import click
+from click import option
 
-Paths = Annotated[
-    list[Path], Argument(metavar="PATH...", help="Traces, meter logs, or folders to search.")
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Marker = Annotated[str | None, Option(metavar="REGEX", help="The name of the step marker.")]
-Communication = Annotated[
-    str | None, Option(metavar="REGEX", help="Further kernels that are communication.")
-]
-Scheduler = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Read the files on this Dask cluster.")
-]
-FlopsPerStep = Annotated[
-    float | None, Option(metavar="N", help="The model's FLOPs a step on one device, for MFU.")
-]
-PeakFlops = Annotated[float | None, Option(metavar="N", help="One device's dense peak in FLOP/s.")]
-Dtype = Annotated[
-    str | None, Option(metavar="NAME", help="Take the peak of bf16, fp16, tf32, fp32 or fp8.")
-]
+Command = Callable[..., None]
+
+PATH = click.Path(path_type=Path, readable=False)  # the readers word their own errors
+paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
+json = option("--json", is_flag=True, help="Print JSON.")
+new_folder = option(
+    "--out", metavar="DIR", type=PATH, help="A new folder. Default: in ./stepscope-runs/."
+)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for each in reversed(options):
+            command = each(command)
+        return command
+
+    return add
+
+
+reading = _together(
+    option("--marker", metavar="REGEX", help="The name of the step marker."),
+    option("--communication", metavar="REGEX", help="Further kernels that are communication."),
+    option("--scheduler", metavar="ADDRESS", help="Read the files on this Dask cluster."),
+)
+flops = _together(
+    option(
+        "--flops-per-step",
+        metavar="N",
+        type=float,
+        help="The model's FLOPs a step on one device, for MFU.",
+    ),
+    option("--peak-flops", metavar="N", type=float, help="One device's dense peak in FLOP/s."),
+    option("--dtype", metavar="NAME", help="Take the peak of bf16, fp16, tf32, fp32 or fp8."),
+)

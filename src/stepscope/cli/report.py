@@ -1,27 +1,34 @@
 """`stepscope report`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command, option
 
 from stepscope.cli import options
 
 
+@command(short_help="Where a step's time goes, and what to fix first.")
+@options.paths
+@options.json
+@option("--html", metavar="FILE", type=options.PATH, help="Also write one self-contained page.")
+@options.flops
+@options.reading
 def report(
-    paths: options.Paths,
-    json: options.Json = False,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write one self-contained page.")
-    ] = None,
-    marker: options.Marker = None,
-    communication: options.Communication = None,
-    flops_per_step: options.FlopsPerStep = None,
-    peak_flops: options.PeakFlops = None,
-    dtype: options.Dtype = None,
-    scheduler: options.Scheduler = None,
+    paths: Sequence[Path],
+    json: bool,
+    html: Path | None,
+    flops_per_step: float | None,
+    peak_flops: float | None,
+    dtype: str | None,
+    marker: str | None,
+    communication: str | None,
+    scheduler: str | None,
 ) -> None:
-    """Say how long a step takes, where the time goes, and what to fix first."""
+    """Say how long a step takes, where the time goes, and what to fix first.
+
+    A PATH is a trace, a meter log, or a folder to search.
+    """
     from stepscope.analysis.tables import IN_REPORT, TABLES
     from stepscope.cli.reading import console, opened, warn
     from stepscope.pipeline.output import write_output

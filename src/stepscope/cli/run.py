@@ -1,75 +1,84 @@
 """`stepscope run`: from an unchanged training script to a report."""
 
 import sys
-from enum import StrEnum
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Literal
 
-from typer import Argument, Option
+from click import Choice, IntRange, argument, command, option
 
+from stepscope.cli import options
 from stepscope.common.errors import UsageError
 from stepscope.common.text import parse_ranks, parse_steps
 
-# Everything after the script's name is the script's, even without a "--".
-CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+_COUNT = IntRange(1)
 
 
-class Profiler(StrEnum):
-    torch = "torch"
-    nsys = "nsys"
-    none = "none"
-
-
+@command(
+    short_help="Profile an unchanged script, and report on it.",
+    # Everything after the script's name is the script's, even without a "--".
+    context_settings={"allow_interspersed_args": False, "show_default": True},
+)
+@argument("program", metavar="-- SCRIPT ARGS", nargs=-1)
+@option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@options.new_folder
+@option(
+    "--profiler",
+    type=Choice(["torch", "nsys", "none"]),
+    default="torch",
+    help="What captures the window.",
+)
+@option("--steps", metavar="A:B", default="10:13", help="Capture steps A to B-1.")
+@option("--ranks", metavar="LIST", help="Ranks that capture, as in 0,8-15. Default: all.")
+@option("--nproc", metavar="N", type=_COUNT, help="Run N ranks a node under torchrun.")
+@option("--report/--no-report", default=True, help="Report when the script ends.")
+@option("--slurm", is_flag=True, help="Submit it as a Slurm job.")
+@option("--dry-run", is_flag=True, help="Slurm: only print the script.")
+@option("--nodes", metavar="N", type=_COUNT, default=1, help="Slurm: nodes.")
+@option("--gpus-per-node", metavar="N", type=_COUNT, help="Slurm: GPUs a node, each with a rank.")
+@option("--partition", metavar="NAME", help="Slurm: the partition.")
+@option("--time", metavar="H:MM:SS", help="Slurm: the time limit.")
+@option(
+    "--sbatch",
+    metavar="OPTION",
+    multiple=True,
+    help="Slurm: any sbatch option, as in account=ml. Repeatable.",
+)
+@option(
+    "--network",
+    metavar="PRESET",
+    default="none",
+    help="Slurm: none, infiniband, or efa-FAMILY, as in efa-p5.",
+)
+@option("--venv", metavar="DIR", type=options.PATH, help="Slurm: a venv to activate.")
+@option("--conda", metavar="NAME", help="Slurm: a conda environment to activate.")
+@option("--image", metavar="IMAGE", help="Slurm: a Pyxis/Enroot image.")
+@option("--mount", metavar="SRC:DST", multiple=True, help="Slurm: a mount for --image. Repeatable.")
 def run(
-    program: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="-- SCRIPT ARGS", help="A script, -m MODULE or a command, then its arguments."
-        ),
-    ] = None,
-    module: Annotated[bool, Option("-m", help="SCRIPT is a module, as in python -m.")] = False,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new folder. Default: in ./stepscope-runs/.")
-    ] = None,
-    profiler: Annotated[Profiler, Option(help="What captures the window.")] = Profiler.torch,
-    steps: Annotated[str, Option(metavar="A:B", help="Capture steps A to B-1.")] = "10:13",
-    ranks: Annotated[
-        str | None, Option(metavar="LIST", help="Ranks that capture, as in 0,8-15. Default: all.")
-    ] = None,
-    nproc: Annotated[
-        int | None, Option(min=1, metavar="N", help="Run N ranks a node under torchrun.")
-    ] = None,
-    report: Annotated[bool, Option(help="Report when the script ends.")] = True,
-    slurm: Annotated[bool, Option("--slurm", help="Submit it as a Slurm job.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Slurm: only print the script.")] = False,
-    nodes: Annotated[
-        int | None, Option(min=1, metavar="N", help="Slurm: nodes. Default: 1.")
-    ] = None,
-    gpus_per_node: Annotated[
-        int | None, Option(min=1, metavar="N", help="Slurm: GPUs a node, each with a rank.")
-    ] = None,
-    partition: Annotated[str | None, Option(metavar="NAME", help="Slurm: the partition.")] = None,
-    time: Annotated[str | None, Option(metavar="H:MM:SS", help="Slurm: the time limit.")] = None,
-    sbatch: Annotated[
-        list[str] | None,
-        Option(metavar="OPTION", help="Slurm: any sbatch option, as in account=ml. Repeatable."),
-    ] = None,
-    network: Annotated[
-        str | None,
-        Option(metavar="PRESET", help="Slurm: none, infiniband, or efa-FAMILY, as in efa-p5."),
-    ] = None,
-    venv: Annotated[Path | None, Option(metavar="DIR", help="Slurm: a venv to activate.")] = None,
-    conda: Annotated[
-        str | None, Option(metavar="NAME", help="Slurm: a conda environment to activate.")
-    ] = None,
-    image: Annotated[
-        str | None, Option("--image", metavar="IMAGE", help="Slurm: a Pyxis/Enroot image.")
-    ] = None,
-    mount: Annotated[
-        list[str] | None, Option(metavar="SRC:DST", help="Slurm: a mount for --image. Repeatable.")
-    ] = None,
+    program: Sequence[str],
+    module: bool,
+    out: Path | None,
+    profiler: Literal["torch", "nsys", "none"],
+    steps: str,
+    ranks: str | None,
+    nproc: int | None,
+    report: bool,
+    slurm: bool,
+    dry_run: bool,
+    nodes: int,
+    gpus_per_node: int | None,
+    partition: str | None,
+    time: str | None,
+    sbatch: Sequence[str],
+    network: str,
+    venv: Path | None,
+    conda: str | None,
+    image: str | None,
+    mount: Sequence[str],
 ) -> None:
     """Run a training script unchanged, metered and profiled, and report on it.
+
+    SCRIPT is a Python file, -m MODULE or a command.
 
     \b
     stepscope run --steps 10:13 -- train.py --lr 3e-4
@@ -83,29 +92,29 @@ def run(
     from stepscope.launch.processes import exit_like
     from stepscope.launch.running import run_job
 
-    words = program or []
+    words = list(program)
     if module and words[1:2] == ["--"]:  # as in: -m MODULE -- ARGS
         del words[1]
     job = Job(
         program=["-m", *words] if module else words,
         out=out,
-        profiler=profiler.value,
+        profiler=profiler,
         steps=parse_steps(steps),
         ranks=None if ranks is None else parse_ranks(ranks),
         nproc=nproc,
         report=report,
     )
     cluster = batch.Cluster(
-        nodes=nodes or 1,
+        nodes=nodes,
         gpus_per_node=gpus_per_node,
         partition=partition,
         time=time,
-        options=sbatch or [],
-        network=network or "none",
+        options=list(sbatch),
+        network=network,
         venv=venv,
         conda=conda,
         image=image,
-        mounts=mount or [],
+        mounts=list(mount),
     )
     if not slurm and (dry_run or cluster != batch.Cluster()):
         raise UsageError("--dry-run, --nodes and the other Slurm options need --slurm")

@@ -1,17 +1,27 @@
 """`stepscope steps`."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
+from click import command
+
 from stepscope.cli import options
 
 
+@command()
+@options.paths
+@options.json
+@options.flops
+@options.reading
 def steps(
-    paths: options.Paths,
-    json: options.Json = False,
-    marker: options.Marker = None,
-    communication: options.Communication = None,
-    flops_per_step: options.FlopsPerStep = None,
-    peak_flops: options.PeakFlops = None,
-    dtype: options.Dtype = None,
-    scheduler: options.Scheduler = None,
+    paths: Sequence[Path],
+    json: bool,
+    flops_per_step: float | None,
+    peak_flops: float | None,
+    dtype: str | None,
+    marker: str | None,
+    communication: str | None,
+    scheduler: str | None,
 ) -> None:
     """List the step times, with MFU and HFU."""
     from stepscope.cli.reading import console, opened, warn

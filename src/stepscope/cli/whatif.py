@@ -1,28 +1,37 @@
 """`stepscope whatif`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
 
-from typer import Option
+from click import command, option
 
 from stepscope.cli import options
 
 
+@command(short_help="Predict the step time after a fix.")
+@options.paths
+@options.json
+@option(
+    "--remove",
+    metavar="CAUSE",
+    multiple=True,
+    help="input, host, sync, copy, communication, gc or straggler.",
+)
+@option(
+    "--scale",
+    metavar="KIND:REGEX=FACTOR",
+    multiple=True,
+    help="Multiply a kernel's, operator's or region's time.",
+)
+@options.reading
 def whatif(
-    paths: options.Paths,
-    json: options.Json = False,
-    remove: Annotated[
-        list[str] | None,
-        Option(metavar="CAUSE", help="input, host, sync, copy, communication, gc or straggler."),
-    ] = None,
-    scale: Annotated[
-        list[str] | None,
-        Option(
-            metavar="KIND:REGEX=FACTOR", help="Multiply a kernel's, operator's or region's time."
-        ),
-    ] = None,
-    marker: options.Marker = None,
-    communication: options.Communication = None,
-    scheduler: options.Scheduler = None,
+    paths: Sequence[Path],
+    json: bool,
+    remove: Sequence[str],
+    scale: Sequence[str],
+    marker: str | None,
+    communication: str | None,
+    scheduler: str | None,
 ) -> None:
     """Predict the step time after a fix; with none given, rank the usual ones.
 
@@ -34,9 +43,9 @@ def whatif(
     from stepscope.render.formats import as_json
     from stepscope.render.predictions import whatif_view
 
-    Change.parse(remove or (), scale or ())  # a typo should not wait for a long read
+    Change.parse(remove, scale)  # a typo should not wait for a long read
     with opened(paths, marker, communication, scheduler) as run:
-        document = run.whatif(remove=remove or (), scale=scale or ())
+        document = run.whatif(remove=remove, scale=scale)
     if json:
         print(as_json(document))
     else:

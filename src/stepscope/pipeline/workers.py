@@ -16,7 +16,7 @@ _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
 _BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
-_SMALLEST_PART_BYTES = 50 << 20  # of one file, for a process of its own
+_SMALLEST_PART_BYTES = 100 << 20  # of one file: less does not repay the start of a process
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

@@ -15,6 +15,14 @@ Mask = NDArray[np.bool_]
 NEVER = 1 << 61
 
 
+def distinct(instants: Ints) -> Ints:
+    """`np.unique`, whose hash table is twenty times slower than a sort where few values repeat."""
+    ordered = np.sort(instants)
+    is_new = np.ones(len(ordered), bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_new]
+
+
 @dataclass(frozen=True)
 class Intervals:
     starts: Ints

@@ -14,7 +14,7 @@ from stepscope.analysis.replay.graph import Edge, Edges, Floats
 from stepscope.analysis.replay.rank import RankModel
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import in_categories, ints, named, of_kind, per_name
-from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
+from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, distinct
 from stepscope.trace.links import called_operators
 from stepscope.trace.nesting import innermost
 from stepscope.trace.schema import RUNTIME_WORK, TRANSFERS
@@ -177,7 +177,7 @@ def _stretched(stretches: list[_Stretch], starts: Ints, ends: Ints) -> Floats:
     cuts = np.concatenate(
         [[first, last], *(np.r_[time.starts, time.ends] for time, _ in stretches)]
     )
-    cuts = np.unique(cuts[(cuts >= first) & (cuts <= last) & (np.abs(cuts) < NEVER)])
+    cuts = distinct(cuts[(cuts >= first) & (cuts <= last) & (np.abs(cuts) < NEVER)])
     factors = np.ones(len(cuts) - 1)
     for time, factor in stretches:
         held = time.holds(cuts[:-1])

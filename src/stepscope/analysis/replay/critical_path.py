@@ -8,7 +8,7 @@ from stepscope.analysis.replay.costs import Costs
 from stepscope.analysis.replay.engine import Replay
 from stepscope.analysis.replay.graph import Edge
 from stepscope.trace.columns import follow, ints, take
-from stepscope.trace.intervals import Intervals, Ints
+from stepscope.trace.intervals import Intervals, Ints, distinct
 from stepscope.trace.links import called_operators
 
 # `start` and `end` are recorded times on the rank's clock; `lane` is a stream or a thread.
@@ -82,7 +82,7 @@ def _host_pieces(rank: Costs, threads: Ints, starts: Ints, ends: Ints) -> list[p
         opens, closes = ints(host, "start")[operators], ints(host, "end")[operators]
         for cause, time in rank.host_time.items():
             time = time & on_path
-            cuts = np.unique(np.r_[time.starts, time.ends, opens, closes])
+            cuts = distinct(np.r_[time.starts, time.ends, opens, closes])
             kept = time.holds(cuts[:-1])
             first, last = cuts[:-1][kept], cuts[1:][kept]
             inside = np.searchsorted(opens, first, side="right") - 1

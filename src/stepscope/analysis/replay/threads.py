@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.analysis.replay.graph import Edge, Graph
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import ints, named
-from stepscope.trace.intervals import Intervals, Ints
+from stepscope.trace.intervals import Intervals, Ints, distinct
 from stepscope.trace.schema import Trace
 
 _LAUNCHES_OF_A_PASS = 3
@@ -60,7 +60,7 @@ class Threads:
             joined = Intervals.of(handed[awaited], last[awaited])
             idle[self._main] = idle.get(self._main, Intervals.of()) | joined
         for thread, moments in self._moments.items():
-            times = self._times[thread] = np.unique(np.concatenate(moments))
+            times = self._times[thread] = distinct(np.concatenate(moments))
             nodes = self._nodes[thread] = graph.nodes(len(times))
             working = ~idle.get(thread, Intervals.of()).holds(times[:-1])
             lengths = np.diff(times) * working
@@ -78,7 +78,7 @@ class Threads:
         ticks = np.concatenate(
             [ints(host, "start")[own], ints(host, "end")[own], *self._moments[thread]]
         )
-        return np.unique(ticks[ticks >= self._opens])
+        return distinct(ticks[ticks >= self._opens])
 
     def _bursts(self, thread: int, main_ticks: Ints) -> tuple[Ints, Ints, Ints, np.ndarray]:
         """A helper's work within each silence of the training thread.
