@@ -14,9 +14,9 @@ from side_by_side import measure
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
 JSON_LOAD = "import json, sys; json.load(open(sys.argv[1]))"
 HTA = """
-import sys
+import os, sys
 from hta.trace_analysis import TraceAnalysis
-analysis = TraceAnalysis(trace_dir=sys.argv[1])
+analysis = TraceAnalysis(trace_dir=os.path.dirname(sys.argv[1]))
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_gpu_kernel_breakdown(visualize=False)
 analysis.get_idle_time_breakdown(visualize=False)
@@ -31,14 +31,23 @@ def hta_python():
     return home / "bin/python"
 
 
-def report(copies, repeats=3):
-    """The fastest run's seconds and the highest peak memory."""
-    runs = [measure([*STEPSCOPE, "report", tiled_trace(copies), "--json"]) for _ in range(repeats)]
-    if (count := json.loads(runs[0][2])["step_time_ms"]["count"]) != 5 * copies:
+def in_turns(copies, peer=None, turns=3):
+    """The fastest run's seconds and the highest peak memory: stepscope's, then the peer's.
+
+    A shared machine's speed drifts, so the peer runs between runs of stepscope.
+    """
+    path = tiled_trace(copies)
+    report = [*STEPSCOPE, "report", path, "--json"]
+    ours, theirs = [measure(report)], []
+    for _ in range(turns):
+        theirs += [measure([*peer, path])] if peer else []
+        ours.append(measure(report))
+    if (count := json.loads(ours[0][2])["step_time_ms"]["count"]) != 5 * copies:
         sys.exit(f"{copies} copies gave {count} steps")
-    seconds, memory = min(run[0] for run in runs), max(run[1] for run in runs)
-    print(f"{tiled_trace(copies).stat().st_size / 1e6:,.0f} MB: {seconds:.2f} s, {memory:.0f} MB")
-    return seconds, memory
+    best = [(min(r[0] for r in runs), max(r[1] for r in runs)) for runs in (ours, theirs) if runs]
+    figures = (f"{seconds:.2f} s, {memory:,.0f} MB" for seconds, memory in best)
+    print(f"{path.stat().st_size / 1e6:,.0f} MB:", " beside ".join(figures))
+    return best
 
 
 def main():
@@ -55,17 +64,14 @@ def main():
     target(
         "--help, s", min(measure([*STEPSCOPE, "--help"])[0] for _ in range(5)), lambda s: s < 0.3
     )
-    for copies, speedup in ((8, 10), (32, 25)):
-        seconds, memory = report(copies)
-        if not options.no_hta:
-            theirs, their_memory, _ = measure([hta_python(), "-c", HTA, tiled_trace(copies).parent])
-            label = f"times as fast as HTA ({theirs:.0f} s, {their_memory:.0f} MB)"
-            target(label, theirs / seconds, lambda ratio, least=speedup: ratio >= least)
-    parsing = min(measure([sys.executable, "-c", JSON_LOAD, tiled_trace(32)])[0] for _ in range(2))
-    target(f"share of json.load's time ({parsing:.1f} s)", seconds / parsing, lambda r: r <= 0.5)
+    for copies, turns, speedup in () if options.no_hta else ((8, 4, 10), (32, 1, 25)):
+        (seconds, _), (theirs, _) = in_turns(copies, [hta_python(), "-c", HTA], turns)
+        target("times as fast as HTA", theirs / seconds, lambda r, least=speedup: r >= least)
+    (seconds, memory), (parsing, _) = in_turns(32, [sys.executable, "-c", JSON_LOAD])
+    target("share of json.load's time", seconds / parsing, lambda ratio: ratio <= 0.5)
     target("peak memory, MB", memory, lambda mb: mb < 700)
     if options.huge:
-        huge_seconds, huge_memory = report(320, repeats=1)
+        ((huge_seconds, huge_memory),) = in_turns(320, turns=1)
         target("times the time, for 10 times the file", huge_seconds / seconds, lambda r: r <= 10)
         target("times the memory", huge_memory / memory, lambda ratio: ratio <= 10)
     sys.exit(not all(met))

@@ -37,3 +37,9 @@ def test_walks_up_the_tree_agree_with_a_plain_loop(triples, random):
         assert nesting.outermost(parents, chosen)[row] == found[-1]
         totals[list(ancestry(parents, row))] += row
     assert (nesting.with_descendants(parents, np.arange(len(parents))) == totals).all()
+
+
+@given(events)
+def test_the_nesting_order_is_that_of_a_stable_sort_by_all_three_keys(triples):
+    order = nesting.nesting_order(*np.array(triples, np.int64).reshape(-1, 3).T)
+    assert order.tolist() == sorted(range(len(triples)), key=triples.__getitem__)

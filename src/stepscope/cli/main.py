@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 
@@ -39,13 +40,16 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="stepscope %(version)s", help="Print the version.")
-def stepscope() -> None:
+@click.pass_context
+def stepscope(context: click.Context) -> None:
     """Where each training step's time goes, why, and what a fix would gain.
 
     \b
     stepscope run -- train.py     profile a script and report on it
     stepscope report traces/      report on profiles that you have
     """
+    if context.invoked_subcommand not in ("run", "demo"):  # a training script would inherit it
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only spin
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from stepscope.common.text import format_ms, plural
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, per_name
 from stepscope.trace.intervals import Ints, Mask
-from stepscope.trace.nesting import find_parents, innermost, outermost
+from stepscope.trace.nesting import find_parents, innermost, nesting_order, outermost
 from stepscope.trace.schema import DEVICE, HOST, WORK_KIND, Trace
 
 
@@ -66,9 +66,12 @@ def _nest(host: pl.DataFrame) -> pl.DataFrame:
     threads, starts, ends = (ints(host, column) for column in ("thread", "start", "end"))
     # Of events with equal times, a frame encloses a range, that an operator, and that a call.
     depth = np.array([2, 1, 0, 3], np.int8)[host["kind"].to_physical().to_numpy()]
-    order = np.lexsort((depth - 4 * (ends - starts), starts, threads))
+    order = nesting_order(threads, starts, tie_break=depth - 4 * (ends - starts))
     parents = find_parents(threads[order], starts[order], ends[order])
-    columns = [host[name].rechunk().gather(order) for name in host.columns]
+    rows = pl.Series(order).cast(pl.get_index_type())
+    columns = [
+        c if c.null_count() == len(c) else c.gather(rows) for c in map(pl.Series.rechunk, host)
+    ]
     return pl.DataFrame(columns).with_columns(parent=parents)
 
 

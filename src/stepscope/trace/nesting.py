@@ -6,15 +6,25 @@ from stepscope.trace.columns import follow
 from stepscope.trace.intervals import Ints, Mask
 
 
+def nesting_order(threads: Ints, starts: Ints, tie_break: Ints) -> Ints:
+    """Sorts by all three. The first two come nearly sorted, so only ties pay for the third."""
+    order = np.lexsort((starts, threads))
+    repeats = np.diff(starts[order]) == 0
+    tied = np.flatnonzero(np.r_[False, repeats] | np.r_[repeats, False])
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((tie_break[rows], starts[rows], threads[rows]))]
+    return order
+
+
 def find_parents(threads: Ints, starts: Ints, ends: Ints) -> Ints:
     """For rows sorted by thread, start and longest first: the nearest row that contains each."""
     parents = np.arange(-1, len(ends) - 1)
     parents[1:][threads[1:] != threads[:-1]] = -1
+    least_ends = np.maximum(ends, starts + 1)
     rows = np.flatnonzero(parents >= 0)
     while len(rows):
         # A guess that ends too early rules out all that its own guess has ruled out.
-        guess_ends = ends[parents[rows]]
-        rows = rows[(guess_ends < ends[rows]) | (guess_ends <= starts[rows])]
+        rows = rows[ends[parents[rows]] < least_ends[rows]]
         parents[rows] = parents[parents[rows]]
         rows = rows[parents[rows] >= 0]
     return parents

@@ -1,5 +1,6 @@
 """Gathers decoded events into columns, by category."""
 
+import itertools
 import math
 import re
 import zlib
@@ -12,6 +13,7 @@ import polars as pl
 from msgspec import Raw
 
 from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.timestamps import SEPARATOR, to_nanoseconds
 from stepscope.trace.intervals import NEVER
 
 # The group that each category's events are gathered in. Any other category is not read.
@@ -31,20 +33,22 @@ _GROUPS = {
 HOST_GROUPS = ("operator", "operator_or_range", "range", "python", "api")
 DEVICE_GROUPS = ("kernel", "memcpy", "memset", "graph")
 _LEGACY_PROCESS = "CPU functions"  # the autograd profiler's own writer has no categories
-_TEXTS = {"name", "labels", "collective", "dtype", "group", "group_ranks"}
+_TEXTS = {"labels", "collective", "dtype", "group", "group_ranks"}
 _LISTS = {"shapes", "dtypes", "arguments"}
 _LIST_SPACING = re.compile(r"(?<=[\[,])\s+|\s+(?=\])")
 # Python objects are several times the size of a column's entries.
 _BATCHES_A_CHUNK = 128
 
 
-class _Ids(dict[int | float | str, int]):
-    """Process and thread ids as numbers: 7, "7" and "stream 7" are the same one."""
+def _codebook() -> defaultdict[Any, int]:
+    """Numbers its keys as they come. A repeated value is then converted once, and freed at once."""
+    return defaultdict(itertools.count().__next__)
 
-    def __missing__(self, key: int | float | str) -> int:
-        digits = re.fullmatch(r"(?:stream )?(-?\d{1,18})(?:\.0)?\s*", str(key))
-        self[key] = int(digits[1]) if digits else -2 - zlib.crc32(str(key).encode())
-        return self[key]
+
+def _id_number(key: int | float | str) -> int:
+    """Process and thread ids as numbers: 7, "7" and "stream 7" are the same one."""
+    digits = re.fullmatch(r"(?:stream )?(-?\d{1,18})(?:\.0)?\s*", str(key))
+    return int(digits[1]) if digits else -2 - zlib.crc32(str(key).encode())
 
 
 class Tables:
@@ -52,7 +56,7 @@ class Tables:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._ids = _Ids()
+        self._ids, self._names = _codebook(), _codebook()
         self._pending: dict[str, dict[str, list[Any]]] = {}
         self._chunks: defaultdict[str, list[pl.DataFrame]] = defaultdict(list)
         self._batches = 0
@@ -84,54 +88,47 @@ class Tables:
     def _gather(self, group: str, events: list[Event]) -> None:
         pending, ids = self._pending.setdefault(group, defaultdict(list)), self._ids
         size = len(pending["process"])
-        pending["ts"].append(b"\0".join([event.ts for event in events]))
+        pending["ts"].append(SEPARATOR.join([event.ts for event in events]))
         pending["process"] += [ids[event.pid] for event in events]
         pending["thread"] += [ids[event.tid] for event in events]
-        for column, values in _columns(group, events).items():
+        for column, values in _columns(group, events, self._names).items():
             # An optional column starts with the first batch that has it.
             pending[column] += [None] * (size - len(pending[column]))
             pending[column] += values
 
     def _flush(self) -> None:
+        ids = pl.Series(list(map(_id_number, self._ids)), dtype=pl.Int64)
+        names = pl.Series(list(self._names), dtype=pl.String).cast(pl.Categorical)
+        coded = {"process": ids, "thread": ids, "name": names}
         for group, pending in self._pending.items():
             size = len(pending["process"])
-            frame = pl.DataFrame({"start": self._timestamps(b"\0".join(pending.pop("ts")))})
-            frame = frame.with_columns(
-                self._series(column, values + [None] * (size - len(values))).alias(column)
-                for column, values in pending.items()
-            )
-            timed = pl.col("start").is_between(-NEVER, NEVER - 1)
-            if "dur" in frame.columns:
-                timed &= pl.col("dur") >= 0
-                frame = frame.with_columns(end=pl.col("start") + pl.col("dur"))
-            frame = frame.filter(timed).drop("dur", strict=False)
+            columns = {"start": self._timestamps(SEPARATOR.join(pending.pop("ts")))}
+            for column, values in pending.items():
+                values += [None] * (size - len(values))
+                if column in coded:
+                    columns[column] = coded[column].gather(pl.Series(values, dtype=pl.UInt32))
+                else:
+                    columns[column] = self._series(column, values)
+            frame = _timed(pl.DataFrame(columns))
             self.counts["untimed"] += size - len(frame)
             self._chunks[group].append(frame)
         self._pending.clear()
+        self._ids, self._names = _codebook(), _codebook()
 
     def _timestamps(self, joined: bytes) -> pl.Series:
-        if quotes := joined.count(b'"'):
-            self.counts["quoted"] += quotes // 2
+        if b'"' in joined:
+            self.counts["quoted"] += joined.count(b'"') // 2
             joined = joined.replace(b'"', b"")
-        texts: pl.Series = pl.Series([joined.decode(errors="replace")]).str.split("\0")[0]
-        micros = texts.cast(pl.Decimal(38, 3), strict=False)
-        return micros.to_physical().cast(pl.Int64, strict=False)
+        return to_nanoseconds(joined)
 
     def _series(self, column: str, values: list[Any]) -> pl.Series:
         if column in _LISTS:
             compact = {text: _LIST_SPACING.sub("", text) for text in set(values) if text}
             return pl.Series(list(map(compact.get, values)), dtype=pl.String).cast(pl.Categorical)
         if column in _TEXTS:
-            texts = values if column == "name" else [v if v is None else str(v) for v in values]
+            texts = [value if value is None else str(value) for value in values]
             return pl.Series(texts, dtype=pl.String).cast(pl.Categorical)
-        if column == "dur":
-            nanoseconds = (self._numbers(values, pl.Float64) * 1000).round()
-            return (
-                pl.select(pl.when(nanoseconds < NEVER).then(nanoseconds))
-                .to_series()
-                .cast(pl.Int64, strict=False)
-            )
-        return self._numbers(values, pl.Int64)
+        return self._numbers(values, pl.Float64 if column == "dur" else pl.Int64)
 
     def _numbers(self, values: list[Any], dtype: type[pl.DataType]) -> pl.Series:
         try:
@@ -145,6 +142,17 @@ class Tables:
         if dtype is pl.Int64:
             numbers = [number if number is None else int(number) for number in numbers]
         return pl.Series(numbers, dtype=dtype)
+
+
+def _timed(events: pl.DataFrame) -> pl.DataFrame:
+    """Those with a valid time, and an `end` in place of `dur`."""
+    timed = pl.col("start").is_between(-NEVER, NEVER - 1)
+    if "dur" not in events.columns:
+        return events.filter(timed)
+    nanoseconds = (pl.col("dur") * 1000).round()
+    kept = events.lazy().filter(timed & nanoseconds.is_between(0, NEVER, "left"))
+    end = pl.col("start") + nanoseconds.cast(pl.Int64, strict=False)
+    return kept.with_columns(end=end).drop("dur").collect(engine="in-memory")
 
 
 def _number(value: object) -> int | float | None:
@@ -162,7 +170,7 @@ def _texts(raws: Sequence[Raw]) -> list[str]:
     return [str(raw, "utf-8", "replace") for raw in raws]
 
 
-def _columns(group: str, events: list[Event]) -> dict[str, list[Any]]:
+def _columns(group: str, events: list[Event], names: dict[str, int]) -> dict[str, list[Any]]:
     """The group's own columns. Spelled out, as comprehensions are the quickest way to a field."""
     args = [event.args for event in events]
     if group == "memory":
@@ -172,7 +180,7 @@ def _columns(group: str, events: list[Event]) -> dict[str, list[Any]]:
         fields_of_wait = ("correlation", "stream", "on_stream", "on_correlation")
         return {name: [getattr(a, name) for a in args] for name in fields_of_wait}
     columns: dict[str, list[Any]] = {
-        "name": [event.name for event in events],
+        "name": [names[event.name] for event in events],
         "dur": [event.dur for event in events],
     }
     if group == "api" or group in DEVICE_GROUPS:
