@@ -7,6 +7,8 @@ import argparse
 import json
 import subprocess
 import sys
+from functools import partial
+from statistics import median
 
 from inputs import ROOT, tiled_trace
 from side_by_side import measure
@@ -14,9 +16,9 @@ from side_by_side import measure
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
 JSON_LOAD = "import json, sys; json.load(open(sys.argv[1]))"
 HTA = """
-import os, sys
+import sys
 from hta.trace_analysis import TraceAnalysis
-analysis = TraceAnalysis(trace_dir=os.path.dirname(sys.argv[1]))
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_gpu_kernel_breakdown(visualize=False)
 analysis.get_idle_time_breakdown(visualize=False)
@@ -31,23 +33,26 @@ def hta_python():
     return home / "bin/python"
 
 
-def in_turns(copies, peer=None, turns=3):
-    """The fastest run's seconds and the highest peak memory: stepscope's, then the peer's.
-
-    A shared machine's speed drifts, so the peer runs between runs of stepscope.
-    """
-    path = tiled_trace(copies)
-    report = [*STEPSCOPE, "report", path, "--json"]
-    ours, theirs = [measure(report)], []
-    for _ in range(turns):
-        theirs += [measure([*peer, path])] if peer else []
-        ours.append(measure(report))
-    if (count := json.loads(ours[0][2])["step_time_ms"]["count"]) != 5 * copies:
+def report(copies):
+    run = measure([*STEPSCOPE, "report", tiled_trace(copies), "--json"])
+    if (count := json.loads(run[2])["step_time_ms"]["count"]) != 5 * copies:
         sys.exit(f"{copies} copies gave {count} steps")
-    best = [(min(r[0] for r in runs), max(r[1] for r in runs)) for runs in (ours, theirs) if runs]
-    figures = (f"{seconds:.2f} s, {memory:,.0f} MB" for seconds, memory in best)
-    print(f"{path.stat().st_size / 1e6:,.0f} MB:", " beside ".join(figures))
-    return best
+    return run
+
+
+def in_turns(copies, other, turns=3):
+    """The median seconds and the highest peak memory, of `report` and then of `other`.
+
+    A shared machine's speed drifts, so `other` runs between runs of `report`.
+    """
+    ours, theirs = [report(copies), report(copies)], []
+    for _ in range(turns):
+        theirs.append(other())
+        ours += [report(copies), report(copies)]
+    both = [(median(r[0] for r in runs), max(r[1] for r in runs)) for runs in (ours, theirs)]
+    figures = (f"{seconds:.2f} s, {memory:,.0f} MB" for seconds, memory in both)
+    print(f"{tiled_trace(copies).stat().st_size / 1e6:,.0f} MB:", " beside ".join(figures))
+    return both
 
 
 def main():
@@ -64,14 +69,16 @@ def main():
     target(
         "--help, s", min(measure([*STEPSCOPE, "--help"])[0] for _ in range(5)), lambda s: s < 0.3
     )
-    for copies, turns, speedup in () if options.no_hta else ((8, 4, 10), (32, 1, 25)):
-        (seconds, _), (theirs, _) = in_turns(copies, [hta_python(), "-c", HTA], turns)
+    for copies, turns, speedup in () if options.no_hta else ((8, 3, 10), (32, 1, 25)):
+        hta = partial(measure, [hta_python(), "-c", HTA, tiled_trace(copies).parent])
+        (seconds, _), (theirs, _) = in_turns(copies, hta, turns)
         target("times as fast as HTA", theirs / seconds, lambda r, least=speedup: r >= least)
-    (seconds, memory), (parsing, _) = in_turns(32, [sys.executable, "-c", JSON_LOAD])
+    json_load = partial(measure, [sys.executable, "-c", JSON_LOAD, tiled_trace(32)])
+    (seconds, memory), (parsing, _) = in_turns(32, json_load)
     target("share of json.load's time", seconds / parsing, lambda ratio: ratio <= 0.5)
     target("peak memory, MB", memory, lambda mb: mb < 700)
     if options.huge:
-        ((huge_seconds, huge_memory),) = in_turns(320, turns=1)
+        (seconds, memory), (huge_seconds, huge_memory) = in_turns(32, partial(report, 320))
         target("times the time, for 10 times the file", huge_seconds / seconds, lambda r: r <= 10)
         target("times the memory", huge_memory / memory, lambda ratio: ratio <= 10)
     sys.exit(not all(met))

@@ -1,10 +1,18 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepscope.trace import nesting
+from stepscope.trace import columns, nesting
 
 events = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 25), st.integers(0, 25)), max_size=25)
+
+
+@pytest.fixture(autouse=True, scope="module", params=[4, 1000])
+def block_rows(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(columns, "_BLOCK_ROWS", request.param)
+        yield
 
 
 def tree(triples):

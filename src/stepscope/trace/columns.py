@@ -1,7 +1,7 @@
 """Table columns as arrays. Names repeat, so each distinct one is looked at once."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -9,6 +9,14 @@ import polars as pl
 from numpy.typing import DTypeLike, NDArray
 
 from stepscope.trace.intervals import Ints, Mask
+
+_BLOCK_ROWS = 1 << 15
+
+
+def in_blocks(count: int) -> Iterator[slice]:
+    """Few enough rows at a time that the arrays made from them stay in the CPU's cache."""
+    for first in range(0, count, _BLOCK_ROWS):
+        yield slice(first, min(first + _BLOCK_ROWS, count))
 
 
 def ints(table: pl.DataFrame, column: str, missing: int = -1) -> Ints:
@@ -33,11 +41,15 @@ def per_name(names: pl.Series, value_of: Callable[[str], Any], dtype: DTypeLike)
     if names.null_count():  # then the codes come as floats, with NaN for a null
         codes = np.nan_to_num(codes + 1).astype(np.uint32)
     example = np.full(int(codes.max(initial=0)) + 1, -1, np.int32)
-    example[codes] = np.arange(len(codes), dtype=np.int32)
+    for rows in in_blocks(len(codes)):
+        example[codes[rows].astype(np.intp)] = np.arange(rows.start, rows.stop, dtype=np.int32)
     present = np.flatnonzero(example >= 0)
     values = np.zeros(len(example), dtype)
     values[present] = [0 if n is None else value_of(n) for n in names[example[present]].to_list()]
-    return values.take(codes)
+    found = np.empty(len(codes), dtype)
+    for rows in in_blocks(len(codes)):
+        found[rows] = values.take(codes[rows])
+    return found
 
 
 def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:

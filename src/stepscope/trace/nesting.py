@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.trace.columns import follow
+from stepscope.trace.columns import follow, in_blocks
 from stepscope.trace.intervals import Ints, Mask
 
 
@@ -20,23 +20,25 @@ def find_parents(threads: Ints, starts: Ints, ends: Ints) -> Ints:
     """For rows sorted by thread, start and longest first: the nearest row that contains each."""
     parents = np.arange(-1, len(ends) - 1)
     parents[1:][threads[1:] != threads[:-1]] = -1
-    least_ends = np.maximum(ends, starts + 1)
-    rows = np.flatnonzero(parents >= 0)
-    while len(rows):
-        # A guess that ends too early rules out all that its own guess has ruled out.
-        rows = rows[ends[parents[rows]] < least_ends[rows]]
-        parents[rows] = parents[parents[rows]]
-        rows = rows[parents[rows] >= 0]
+    for block in in_blocks(len(parents)):
+        rows = np.arange(block.start, block.stop)
+        while len(rows := rows[parents[rows] >= 0]):
+            # A guess that ends too early rules out all that its own guess has ruled out.
+            guess_ends = ends[parents[rows]]
+            rows = rows[(guess_ends < ends[rows]) | (guess_ends <= starts[rows])]
+            parents[rows] = parents[parents[rows]]
     return parents
 
 
 def innermost(parents: Ints, chosen: Mask) -> Ints:
     """For each row, the nearest chosen one among itself and those that enclose it."""
-    found = np.where(chosen, np.arange(len(parents)), parents)
-    rows = np.flatnonzero(found >= 0)
-    while len(rows := rows[~chosen[found[rows]]]):
-        found[rows] = found[found[rows]]
-        rows = rows[found[rows] >= 0]
+    found = parents.copy()
+    found[chosen] = np.flatnonzero(chosen)
+    for block in in_blocks(len(parents)):
+        rows = np.arange(block.start, block.stop)
+        while len(rows := rows[found[rows] >= 0]):
+            rows = rows[~chosen[found[rows]]]
+            found[rows] = found[found[rows]]
     return found
 
 

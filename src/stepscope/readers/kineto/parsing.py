@@ -14,7 +14,9 @@ from stepscope.readers.kineto.stream import BARE_ARRAY, BOUNDARY, EventStream
 from stepscope.readers.kineto.tables import Tables
 from stepscope.readers.source import BLOCK_BYTES, Progress, Source
 
-_START_UP_BYTES = 110 << 20  # what this process parses while a helper starts and sends back
+# This process parses more than a helper, which has to start and to send its columns back.
+_START_UP_BYTES = 90 << 20
+_SENDING_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class _Part(Source):
 def _cuts(path: Path, parts: int) -> list[int] | None:
     """Likely ends of events that share the work out evenly; None if the file is not plain text."""
     size = path.stat().st_size
-    own = min(_START_UP_BYTES, size // 2)
+    own = min(_START_UP_BYTES + int(size * _SENDING_SHARE), size // 2)
     cuts = [0]
     with path.open("rb") as file:
         head = file.read(BLOCK_BYTES)
