@@ -29,6 +29,13 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled_on_torch_2_9():
+    """There the meter counts no FLOPs once anything in the process is compiled."""
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].__version__ < "2.10":
+        sys.modules["torch"].compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def traces():
     """The folder of real profiles."""

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepscope
 from stepscope import UsageError, region
-from stepscope.live import region_log
+from stepscope.live import region_log, torch_private
 from stepscope.live.graph_nodes import read_graph
 
 
@@ -45,6 +45,15 @@ def texts(path):
     return [e.text for e in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
 
 
+needs_saved_sizes = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch hides them")
+
+
+def test_saved_sizes_that_torch_hides_are_not_called_zero(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_private, "SHOWS_SAVED_TENSORS", False)
+    assert '"1 operator; saved sizes need torch 2.10"' in drawn(leaf(3).exp(), tmp_path).string()
+
+
+@needs_saved_sizes
 def test_nodes_have_regions_shapes_names_and_saved_bytes(tmp_path):
     model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
     with region("body"):
@@ -74,7 +83,7 @@ def test_drawing_reruns_nothing_and_leaves_backward_as_it_was(tmp_path, reentran
     assert len(runs) == 3
     loss.backward()
     assert torch.equal(x.grad, expected)
-    assert "0 B saved" in drawn(loss, tmp_path).string()
+    assert "saves" not in drawn(loss, tmp_path).string()
 
 
 nested_regions = st.recursive(
@@ -143,6 +152,7 @@ def test_a_region_that_has_stopped_noting_says_so_and_resumes(tmp_path):
     assert "much used" in drawn(forward(), tmp_path).string()
 
 
+@needs_saved_sizes
 def test_sparse_tensors_and_a_lone_leaf(tmp_path):
     product = torch.sparse.mm(torch.eye(4).to_sparse(), leaf(4, 2))
     assert "saves" in drawn(product, tmp_path).string()

@@ -1,6 +1,7 @@
 """Traces from the installed torch, by each writer that needs no GPU."""
 
 import time
+from inspect import signature
 
 import pytest
 from support.written import kinds
@@ -41,6 +42,11 @@ WRITERS = {
 @pytest.mark.parametrize("writer", WRITERS)
 def test_each_writer_gives_torchs_own_counts_and_times(tmp_path, writer):
     profiler = record()
+    if (
+        writer == "python"
+        and "use_python_export" not in signature(profiler.export_chrome_trace).parameters
+    ):
+        pytest.skip("this torch has no Python writer")
     WRITERS[writer](profiler, str(tmp_path / "trace.json"))
     run = stepscope.load(tmp_path)
     report = run.report()

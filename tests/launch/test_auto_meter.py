@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -197,6 +198,8 @@ def test_the_wait_for_the_loader_is_input_in_the_log_and_in_the_trace(out):
 
 @pytest.mark.parametrize("name", ["plain", "compiled_optimizer"])
 def test_the_models_flops_are_counted_and_not_the_datasets(out, name):
+    if name != "plain" and version("torch").startswith("2.9."):
+        pytest.skip("compiled models are not watched")
     forward = 2 * 2 * 4 * 4
     assert column(out, name, "model_flops")[-1] == 2 * forward  # the input needs no gradient
 

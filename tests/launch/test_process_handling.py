@@ -79,6 +79,12 @@ def test_the_script_sees_what_plain_python_shows_it(cli, script, program):
     assert cli("run", "--", *program, *ODD_ARGUMENTS, input="typed").stdout == expected
 
 
+def test_the_script_keeps_its_threads(cli, script, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    script.write_text("import os; print(os.environ.get('OPENBLAS_NUM_THREADS'))")
+    assert cli("run", "train.py").stdout == "None\n"
+
+
 @pytest.mark.parametrize("program", [["train.py"], ["-m", "train"], ["-m", "train", "--"]])
 def test_options_after_the_scripts_name_are_its_own(cli, script, program):
     script.write_text("import sys; print(*sys.argv[1:])")

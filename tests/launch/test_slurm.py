@@ -37,7 +37,8 @@ def srun(environment, *command):
 
 
 def test_a_submitted_job_trains_the_recipe_under_nsys_and_reports(cli, slurm, nsys):
-    options = ["--slurm", "--partition=main", "--time=10", "--sbatch=wait", "--venv", sys.prefix]
+    options = ["--slurm", "--partition=main", "--time=10", "--sbatch=wait"]
+    options += ["--venv", sys.prefix] if sys.prefix != sys.base_prefix else []
     profile = ["--profiler=nsys", "--nproc=2", "--steps=4:7"]
     secret = {"API_KEY": "not-for-sharing"}
     recipe = [*RECIPE, "--steps=9", "--fault=input", "--fault-ms=300"]  # long steps at no cost

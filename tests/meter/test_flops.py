@@ -16,7 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from stepscope import Meter
 from stepscope.common import flops, peaks
-from stepscope.live import operator_flops
+from stepscope.live import operator_flops, torch_private
 from stepscope.live.meter_options import Options
 from stepscope.live.recorder import Recorder
 from stepscope.readers import meter_log
@@ -62,6 +62,7 @@ def test_llama_is_counted_exactly_and_trains_the_same(checkpointing, autocast, r
     assert metered.is_identical_to(plain)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="compiled models are not watched")
 @pytest.mark.parametrize(
     ("backend", "checkpointing"), [("inductor", None), ("aot_eager", {"use_reentrant": False})]
 )
@@ -82,6 +83,20 @@ def test_a_compiled_llama_stays_compiled(backend, checkpointing):
     least, most = (LAYERS - DOWN, LAYERS) if checkpointing else (0, 0)  # the compiler chooses
     assert model_flops == STEP
     assert least <= hardware_flops - STEP <= most
+
+
+def test_a_torch_that_would_recompile_counts_only_until_something_is_compiled(monkeypatch):
+    monkeypatch.setattr(torch_private, "_GUARDS_FAIL_UNDER_MODES", True)
+    torch.compiler.reset()
+    counters.clear()
+    eager, compiled = Meter(log=False), Meter(log=False)
+    train(Llama(), eager)
+    assert per_step(eager) == (STEP, STEP)
+    with pytest.warns(UserWarning, match="would recompile the model"):
+        train(torch.compile(Llama(), backend="eager", fullgraph=True), compiled)
+    assert per_step(compiled) == (None, None)
+    assert counters["stats"]["unique_graphs"] == 1
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("attention", ["fused", "matmuls"])
@@ -269,6 +284,7 @@ def test_a_cuda_graph_gives_no_count_rather_than_a_part(monkeypatch):
         )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it compiles, so is not watched")
 def test_eager_flex_attention_is_counted():
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -293,6 +309,7 @@ def test_gpu_attention_layouts():
     assert work("_flash_attention_forward", (10, 8, 16), (10, 2, 16), **ends) == 4 * 8 * 58 * 16
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="some are newer than this torch")
 def test_every_named_aten_operator_exists():
     names = {*operator_flops.FORMULAS, *operator_flops.COMPOSITES, *operator_flops.OPAQUE}
     own = [name.removeprefix("aten::") for name in names if name.startswith("aten::")]

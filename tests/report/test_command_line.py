@@ -3,14 +3,17 @@ import io
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 from rich.console import Console
 from support.written import Written, synchronous_job, training
 
 import stepscope
+from stepscope.cli import main, reading
 from stepscope.render.terminal import print_warnings, report_view
 
 HOSTILE = "=HYPERLINK(1)\x1b]0;x\x07\x9b[red]x[/bad]"
@@ -19,6 +22,15 @@ HOSTILE = "=HYPERLINK(1)\x1b]0;x\x07\x9b[red]x[/bad]"
 @pytest.fixture(scope="module")
 def trace(tmp_path_factory):
     return training().save(tmp_path_factory.mktemp("cli") / "trace.json")
+
+
+def test_an_interrupted_diff_does_not_look_like_a_failed_gate(trace, monkeypatch):
+    monkeypatch.setattr(
+        reading, "read_run", lambda *_: signal.default_int_handler(signal.SIGINT, None)
+    )
+    arguments = ["diff", str(trace), str(trace), "--fail-above=5"]
+    done = CliRunner().invoke(main.stepscope, arguments, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert (done.exit_code, done.output) == (130, "")
 
 
 def test_the_report_has_its_sections_and_json_equals_the_librarys(cli, trace):

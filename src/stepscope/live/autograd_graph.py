@@ -52,7 +52,7 @@ def graph(
             stacklevel=2,
         )
     nodes = read_graph(root, model)
-    source = to_dot(nodes, fold(nodes, max_nodes))
+    source = to_dot(nodes, fold(nodes, max_nodes), torch_private.SHOWS_SAVED_TENSORS)
     content = source.encode() if form == "dot" else _draw(source, form)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

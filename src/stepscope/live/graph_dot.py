@@ -19,14 +19,15 @@ _SAVING_FILLS = ("#fff4dc", "#ffdfa3", "#ffbd66")  # by the share of the most th
 _LEAF_FILL = "#d8e9fb"
 
 
-def to_dot(nodes: list[GraphNode], root: Group) -> str:
+def to_dot(nodes: list[GraphNode], root: Group, shows_saved: bool) -> str:
     boxes = list(_boxes(root))
     members = [[box] if isinstance(box, int) else list(box.nodes()) for box in boxes]
     box_of = {index: inside[0] for inside in members for index in inside}
     most = max(_saved(nodes, inside) for inside in members)
     operators = sum(not node.is_leaf for node in nodes)
     saved = format_bytes(sum(node.saved_bytes for node in nodes))
-    title = _label(f"{plural(operators, 'operator')}, {saved} saved for backward")
+    held = f", {saved} saved for backward" if shows_saved else "; saved sizes need torch 2.10"
+    title = _label(plural(operators, "operator") + held)
     edges = dict.fromkeys(
         (box_of[source], box_of[index]) for index, n in enumerate(nodes) for source in n.inputs
     )

@@ -8,7 +8,7 @@ import torch
 
 import stepscope
 from stepscope.common import meter_log, peaks
-from stepscope.live import clocks, flop_estimate, meter_output, ranks
+from stepscope.live import clocks, flop_estimate, meter_output, ranks, torch_private
 from stepscope.live.meter_options import Options
 from stepscope.live.meter_totals import Figures, Totals, sums_of
 from stepscope.live.step_record import Span, StepRecord, as_columns, extras_of, reached
@@ -54,11 +54,18 @@ class Ledger:
 
     def wants_counts(self) -> bool:
         """FLOPs that the user gives still need the dtype, to choose the peak."""
-        flops = self._options.flops
-        if flops == "auto" or flops is False:
-            return bool(flops)
-        name = self.device.name if self.device else None
-        return not self._peak_flops and peaks.peak_bytes_per_s(name) is not None
+        flops, name = self._options.flops, self.device.name if self.device else None
+        lacks_peak = not self._peak_flops and peaks.peak_bytes_per_s(name) is not None
+        wanted = flops == "auto" or (flops is not False and lacks_peak)
+        if wanted and torch_private.mode_would_recompile():
+            if not self._estimator:
+                self.warn(
+                    "flops_unseen",
+                    f"torch {torch.__version__} would recompile the model if the meter watched it, "
+                    "so there is no MFU: upgrade to torch 2.10, or pass flops= and peak_flops=",
+                )
+            return False
+        return wanted
 
     def peak_memory_bytes(self) -> int | None:
         return self.device.peak_memory_bytes() if self.device else clocks.host_peak_memory_bytes()

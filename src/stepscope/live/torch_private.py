@@ -22,6 +22,13 @@ from torch.utils import _python_dispatch
 DispatchMode = _python_dispatch.TorchDispatchMode
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
 _GENERATED_MATMUL = re.compile(r"triton_tem_|micro_gemm|cutlass_fused|flex_attention")
+# Compiled code's guards fail on every call under a mode: pytorch/pytorch#164992.
+_GUARDS_FAIL_UNDER_MODES = torch.__version__ < "2.10"
+
+
+def mode_would_recompile() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return _GUARDS_FAIL_UNDER_MODES and frames is not None and bool(frames.output_codes.seen)
 
 
 def insert_mode(mode: DispatchMode) -> None:
@@ -153,6 +160,7 @@ def _has_generated_matmul(source: str) -> bool:
 # Capturing, regions and the autograd graph
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # without unpacking them
 _session_class = _profiler.profile
 _c10d = sys.modules.get("torch.distributed.distributed_c10d")  # absent from some builds
 _world: Any = _c10d._world if _c10d else SimpleNamespace(_default_pg=None)
