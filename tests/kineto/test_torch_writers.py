@@ -52,7 +52,8 @@ def test_each_writer_gives_torchs_own_counts_and_times(tmp_path, writer):
     report = run.report()
     assert report["step_time_ms"]["count"] == 3
     assert kinds(report["findings"])[0] == "input"
-    assert 'the "forward" pass' in run.events(0)["name"]
+    written = ['the "forward" pass', "the 'forward' pass"]  # torch 2.14 changes the quotes
+    assert run.events(0)["name"].is_in(written).sum() == 4
     ours = {row["name"]: row for row in run.table("operators").to_dicts()}
     theirs = {row.key: row for row in profiler.key_averages()}
     for name in ("aten::addmm", "aten::linear", "AddmmBackward0"):
