@@ -73,3 +73,13 @@ def of_meter(steps: pl.DataFrame) -> pl.DataFrame:
         host=0,
         copy=0,
     )
+
+
+def with_traced(metered: pl.DataFrame, job: Job) -> pl.DataFrame:
+    """The frame of `of_meter`, and the traced steps too if they are of the same ranks."""
+    traced = of_traces(job) if job.ranks else pl.DataFrame()
+    if traced.is_empty() or set(traced["rank"]) != set(metered["rank"]):
+        return metered
+    traced = traced.with_columns(step=-pl.col("step").rank("dense").cast(pl.Int64))
+    columns = ("rank", "step", "time", "late", *CAUSES)
+    return pl.concat([metered.select(columns), traced.select(columns)], how="vertical_relaxed")

@@ -44,7 +44,7 @@ def all_findings(
         findings = _without_overhead(findings, mean_ms(job.steps, "time"), overhead)
     metered = lateness.metered_steps(logs) if logs else pl.DataFrame()
     if len(metered):
-        findings = _with_metered(findings, metered)
+        findings = _with_metered(findings, job, metered)
     findings += find_uneven_steps(metered if len(metered) else job.steps)
     findings = [_in_line_with_its_cause(finding, findings) for finding in findings]
     return largest_first(findings + _memory_risks(job, logs))
@@ -84,21 +84,18 @@ def _without_overhead(findings: list[Finding], traced_ms: float, overhead: float
     return kept
 
 
-def _with_metered(traced: list[Finding], steps: pl.DataFrame) -> list[Finding]:
+def _with_metered(traced: list[Finding], job: Job, steps: pl.DataFrame) -> list[Finding]:
     """A trace has the better evidence; the meter has seen far more steps, and all ranks."""
     late = lateness.of_meter(steps)
     stragglers = find_stragglers(late)
-    # On CPUs the meter sees every cause, so it overrules what a few noisy traced steps suggest.
+    # On CPUs both see every cause, so what a few noisy steps suggest must hold over all of them.
     sees_all = steps["cpu"].null_count() == 0 and steps["rank"].n_unique() > 1
-    if sees_all and late["step"].n_unique() >= _STEPS_TO_CLEAR_A_RANK:
-        confirmed = [finding.ranks for finding in stragglers]
-        traced = [
-            finding
-            for finding in traced
-            if finding.kind != "straggler"
-            or finding.ranks in confirmed
-            or finding.details["cause"] in ("input", "gc")
-        ]
+    doubtful = [finding for finding in stragglers + traced if _may_be_jitter(finding)]
+    if doubtful and sees_all and late["step"].n_unique() >= _STEPS_TO_CLEAR_A_RANK:
+        confirmed = [f.ranks for f in find_stragglers(lateness.with_traced(late, job))]
+        cleared = [finding for finding in doubtful if finding.ranks not in confirmed]
+        stragglers = [finding for finding in stragglers if finding not in cleared]
+        traced = [finding for finding in traced if finding not in cleared]
     known = [finding.ranks for finding in traced if finding.kind == "straggler"]
     kinds = {finding.kind for finding in traced}
     return [
@@ -106,3 +103,7 @@ def _with_metered(traced: list[Finding], steps: pl.DataFrame) -> list[Finding]:
         *traced,
         *(finding for finding in find_metered_losses(steps) if finding.kind not in kinds),
     ]
+
+
+def _may_be_jitter(finding: Finding) -> bool:
+    return finding.kind == "straggler" and finding.details["cause"] not in ("input", "gc")

@@ -48,9 +48,20 @@ def find_stragglers(steps: pl.DataFrame) -> list[Finding]:
     )
     suspects = ranks.filter(steady | explained)
     suspects = suspects.filter(pl.col("late") >= _ALIKE_SHARE * pl.col("late").max())
-    if not 0 < len(suspects) <= len(ranks) / 2 or _takes_turns(steps, suspects, step_ms):
+    if not 0 < len(suspects) <= len(ranks) / 2:
         return _moving(steps, step_ms)
-    return [_named(sorted(suspects["rank"]), suspects.row(0, named=True), step_ms)]
+    named = [_named(sorted(suspects["rank"]), suspects.row(0, named=True), step_ms)]
+    if not _takes_turns(steps, suspects, step_ms):
+        return named
+    # Others' jitter in compute does not make one rank's wait for input or collections move.
+    cause = named[0].details["cause"]
+    stays = cause in ("input", "gc") and not _takes_turns(_through(cause, steps), suspects, step_ms)
+    return _moving(steps, step_ms) or (named if stays else [])
+
+
+def _through(cause: str, steps: pl.DataFrame) -> pl.DataFrame:
+    """Only the lateness that `cause` accounts for."""
+    return steps.with_columns(late=pl.min_horizontal("late", cause))
 
 
 def _latest(steps: pl.DataFrame) -> pl.DataFrame:
@@ -108,6 +119,8 @@ def _moving(steps: pl.DataFrame, step_ms: float) -> list[Finding]:
     cause = _cause(extra, late)
     share = _STEADY_SHARE if cause in ("input", "gc") else _MOVING_SHARE
     felt = latest.filter(pl.col("late") >= share * step_ms * 1e6)
+    if cause in ("input", "gc"):
+        felt = felt.filter(pl.col(cause) >= pl.col("late") / 2)
     ranks = felt["rank"].unique().sort().to_list()
     often = len(felt) >= (2 if cause in ("input", "gc") else max(3, _MOST_STEPS * len(latest)))
     if len(ranks) < 2 or not often or late < share * step_ms:
