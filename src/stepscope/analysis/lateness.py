@@ -7,6 +7,7 @@ from stepscope.analysis.meter import timed_steps
 from stepscope.trace.meter_schema import MeterLog
 
 CAUSES = ("input", "compute", "gc", "host", "copy")
+MEASURED_CAUSES = ("input", "gc")  # timed directly, so jitter does not pass for them
 _METERED_ROWS = 2_000_000  # over all ranks; the latest steps are taken
 
 
@@ -75,11 +76,11 @@ def of_meter(steps: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def with_traced(metered: pl.DataFrame, job: Job) -> pl.DataFrame:
-    """The frame of `of_meter`, and the traced steps too if they are of the same ranks."""
+def with_traced(metered: pl.DataFrame, job: Job) -> pl.DataFrame | None:
+    """The frame of `of_meter` with the traced steps; None unless both are of the same ranks."""
     traced = of_traces(job) if job.ranks else pl.DataFrame()
     if traced.is_empty() or set(traced["rank"]) != set(metered["rank"]):
-        return metered
+        return None
     traced = traced.with_columns(step=-pl.col("step").rank("dense").cast(pl.Int64))
     columns = ("rank", "step", "time", "late", *CAUSES)
     return pl.concat([metered.select(columns), traced.select(columns)], how="vertical_relaxed")

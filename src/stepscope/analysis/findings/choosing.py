@@ -13,6 +13,7 @@ from stepscope.analysis.findings.slow_operators import find_slow_operators
 from stepscope.analysis.findings.stragglers import find_stragglers
 from stepscope.analysis.findings.uneven import find_uneven_steps
 from stepscope.analysis.job import Job
+from stepscope.analysis.lateness import MEASURED_CAUSES
 from stepscope.analysis.replay.engine import Replay
 from stepscope.analysis.replay.predictions import with_replayed_savings
 from stepscope.analysis.statistics import mean_ms
@@ -60,9 +61,9 @@ def _in_line_with_its_cause(finding: Finding, findings: list[Finding]) -> Findin
     """A straggler or slow steps have the same fix as the input or gc that causes them."""
     for other in findings:
         straggles = other.kind == "straggler" and other.details["cause"] == finding.kind
-        if straggles and other.ranks == finding.ranks and finding.kind in ("input", "gc"):
+        if straggles and other.ranks == finding.ranks and finding.kind in MEASURED_CAUSES:
             return replace(finding, evidence=f"the straggler's own saving; {finding.evidence}")
-        if other.kind in ("input", "gc") and other.kind == finding.details.get("cause"):
+        if other.kind in MEASURED_CAUSES and other.kind == finding.details.get("cause"):
             if finding.kind == "straggler" and other.ranks == finding.ranks:
                 return replace(finding, saving_ms=other.saving_ms, saving_from=other.saving_from)
             if finding.kind == "uneven_steps":
@@ -92,7 +93,8 @@ def _with_metered(traced: list[Finding], job: Job, steps: pl.DataFrame) -> list[
     sees_all = steps["cpu"].null_count() == 0 and steps["rank"].n_unique() > 1
     doubtful = [finding for finding in stragglers + traced if _may_be_jitter(finding)]
     if doubtful and sees_all and late["step"].n_unique() >= _STEPS_TO_CLEAR_A_RANK:
-        confirmed = [f.ranks for f in find_stragglers(lateness.with_traced(late, job))]
+        both = lateness.with_traced(late, job)
+        confirmed = [f.ranks for f in (stragglers if both is None else find_stragglers(both))]
         cleared = [finding for finding in doubtful if finding.ranks not in confirmed]
         stragglers = [finding for finding in stragglers if finding not in cleared]
         traced = [finding for finding in traced if finding not in cleared]
@@ -106,4 +108,4 @@ def _with_metered(traced: list[Finding], job: Job, steps: pl.DataFrame) -> list[
 
 
 def _may_be_jitter(finding: Finding) -> bool:
-    return finding.kind == "straggler" and finding.details["cause"] not in ("input", "gc")
+    return finding.kind == "straggler" and finding.details["cause"] not in MEASURED_CAUSES

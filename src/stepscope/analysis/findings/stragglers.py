@@ -4,7 +4,7 @@ import polars as pl
 
 from stepscope.analysis.findings import advice
 from stepscope.analysis.findings.finding import WORTHWHILE_SHARE, Finding
-from stepscope.analysis.lateness import CAUSES
+from stepscope.analysis.lateness import CAUSES, MEASURED_CAUSES
 from stepscope.analysis.statistics import mean_ms
 from stepscope.common.text import format_ms, format_ranks
 
@@ -42,7 +42,7 @@ def find_stragglers(steps: pl.DataFrame) -> list[Finding]:
         pl.col("late", *CAUSES) - pl.col("late", *CAUSES).quantile(0.5, "lower")
     ).sort("late", "rank", descending=[True, False])
     steady = (pl.col("often") >= _MOST_STEPS) & (pl.col("late") >= _STEADY_SHARE * step_ms)
-    measured = pl.max_horizontal("input", "gc")
+    measured = pl.max_horizontal(MEASURED_CAUSES)
     explained = (pl.min_horizontal(measured, "late") >= WORTHWHILE_SHARE * step_ms) & (
         measured >= pl.col("late") / 2
     )
@@ -55,7 +55,7 @@ def find_stragglers(steps: pl.DataFrame) -> list[Finding]:
         return named
     # Others' jitter in compute does not make one rank's wait for input or collections move.
     cause = named[0].details["cause"]
-    stays = cause in ("input", "gc") and not _takes_turns(_through(cause, steps), suspects, step_ms)
+    stays = cause in MEASURED_CAUSES and not _takes_turns(_through(cause, steps), suspects, step_ms)
     return _moving(steps, step_ms) or (named if stays else [])
 
 
@@ -78,7 +78,7 @@ def _takes_turns(steps: pl.DataFrame, suspects: pl.DataFrame, step_ms: float) ->
 
 def _cause(extra: dict[str, float], late_ms: float) -> str | None:
     # A measured wait or pause also slows what follows it, so it wins over compute and host.
-    for candidates, share in ((("input", "gc"), 0.5), (CAUSES, 0.1)):
+    for candidates, share in ((MEASURED_CAUSES, 0.5), (CAUSES, 0.1)):
         cause = max(candidates, key=extra.__getitem__)
         if extra[cause] >= share * late_ms:
             return cause
@@ -117,12 +117,12 @@ def _moving(steps: pl.DataFrame, step_ms: float) -> list[Finding]:
     latest = _latest(steps)
     late, extra = mean_ms(latest, "late"), {cause: mean_ms(latest, cause) for cause in CAUSES}
     cause = _cause(extra, late)
-    share = _STEADY_SHARE if cause in ("input", "gc") else _MOVING_SHARE
+    share = _STEADY_SHARE if cause in MEASURED_CAUSES else _MOVING_SHARE
     felt = latest.filter(pl.col("late") >= share * step_ms * 1e6)
-    if cause in ("input", "gc"):
+    if cause in MEASURED_CAUSES:
         felt = felt.filter(pl.col(cause) >= pl.col("late") / 2)
     ranks = felt["rank"].unique().sort().to_list()
-    often = len(felt) >= (2 if cause in ("input", "gc") else max(3, _MOST_STEPS * len(latest)))
+    often = len(felt) >= (2 if cause in MEASURED_CAUSES else max(3, _MOST_STEPS * len(latest)))
     if len(ranks) < 2 or not often or late < share * step_ms:
         return []
     fix = "Even out the work between ranks: bucket or pack samples by length."
