@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from rich.console import Console
-from support.written import Written, kinds
+from support.written import Written, kinds, write_meter_log
 
 import stepscope
 from stepscope.common.errors import InputError, UsageError
@@ -34,10 +34,8 @@ def write_trace(folder, times, ranks=1, kernels=(("gemm", 20),), wait=10):
 
 
 def write_log(folder, times, wait=1, tokens=100, excluded=None):
-    count, own = len(times), {"attempt": "a"}
-    start = {"kind": "start", "stepscope_meter": 1, "rank": 0, "world_size": 1, "replicas": 1}
+    count = len(times)
     steps = {
-        "kind": "steps",
         "first": 0,
         "start_ns": list(range(count)),
         "time_ns": [int(ms * 1e6) for ms in times],
@@ -45,10 +43,7 @@ def write_log(folder, times, wait=1, tokens=100, excluded=None):
         "excluded": excluded or [None] * count,
         "amounts": {"tokens": [tokens] * count},
     }
-    folder.mkdir(exist_ok=True)
-    lines = (json.dumps(line | own) + "\n" for line in (start | {"host": "h"}, steps))
-    (folder / "meter_rank_0.jsonl").write_text("".join(lines))
-    return folder
+    return write_meter_log(folder, steps)
 
 
 def diff(before, after, limit=5):

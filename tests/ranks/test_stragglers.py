@@ -1,10 +1,8 @@
 """Stragglers amid jitter, and what meter logs and traces of one run make of them together."""
 
-import json
-
 import polars as pl
 import pytest
-from support.written import finding, kinds, synchronous_job
+from support.written import finding, kinds, synchronous_job, write_meter_log
 
 import stepscope
 from stepscope.analysis.findings.stragglers import find_stragglers
@@ -16,7 +14,6 @@ def write_logs(folder, delays, cause):
     """The meter logs of a `synchronous_job` on CPUs."""
     for rank in range(len(delays[0])):
         steps = {
-            "kind": "steps",
             "first": 100,
             "start_ns": [number * 1000 * MS for number in range(len(delays))],
             "time_ns": [(60 + max(row)) * MS for row in delays],
@@ -25,10 +22,7 @@ def write_logs(folder, delays, cause):
             "gc_ns": [row[rank] * MS * (cause == "gc") for row in delays],
             "cpu_ns": [(50 + row[rank] * (cause != "input")) * MS for row in delays],
         }
-        start = {"kind": "start", "stepscope_meter": 1, "rank": rank, "world_size": len(delays[0])}
-        start |= {"replicas": 1, "host": "node", "versions": {}}
-        lines = (json.dumps({**line, "attempt": f"a{rank}"}) + "\n" for line in (start, steps))
-        (folder / f"meter_rank_{rank}.jsonl").write_text("".join(lines))
+        write_meter_log(folder, steps, rank, len(delays[0]))
     return folder
 
 

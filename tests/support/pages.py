@@ -3,6 +3,8 @@
 import json
 import re
 
+from support.written import write_meter_log
+
 import stepscope
 from stepscope.pipeline.page import report_page
 
@@ -28,12 +30,11 @@ def texts(page, selector):
 
 def write_meter_logs(folder, ranks, steps, input_ms):
     """A step has 2,048 tokens, and takes 100 ms and the longest `input_ms(rank, step)`."""
-    folder.mkdir(parents=True, exist_ok=True)
     waits = [[round(input_ms(rank, step) * MS) for step in range(steps)] for rank in range(ranks)]
     times = [100 * MS + max(step) for step in zip(*waits, strict=True)]
+    device = {"name": "NVIDIA H200", "memory_bytes": 141 * 10**9}
+    device |= {"dtype": "bf16", "peak_flops": 1e15}
     for rank in range(ranks):
-        start = {"stepscope_meter": 1, "rank": rank, "world_size": ranks, "replicas": 1}
-        device = {"name": "NVIDIA H200", "memory_bytes": 141 * 10**9, "dtype": "bf16"}
         columns = {
             "first": 0,
             "start_ns": [1_700_000_000 * 10**9 + step * 200 * MS for step in range(steps)],
@@ -45,11 +46,5 @@ def write_meter_logs(folder, ranks, steps, input_ms):
             "model_flops": [4e13] * steps,
             "amounts": {"tokens": [2048] * steps},
         }
-        lines = [
-            {"kind": "start", **start, "host": "secret-node", "versions": {}},
-            {"kind": "device", **device, "peak_flops": 1e15},
-            {"kind": "steps", **columns},
-        ]
-        text = "".join(json.dumps({**line, "attempt": f"a{rank}"}) + "\n" for line in lines)
-        (folder / f"meter_rank_{rank}.jsonl").write_text(text)
+        write_meter_log(folder, columns, rank, ranks, "secret-node", device)
     return folder

@@ -103,6 +103,18 @@ def synchronous_job(folder, delays, cause="input", clocks=None, metadata=None):
     return folder
 
 
+def write_meter_log(folder, steps, rank=0, world_size=1, host="node", device=None):
+    """One rank's log. `steps` and `device` are the fields of those lines."""
+    start = {"stepscope_meter": 1, "rank": rank, "world_size": world_size, "replicas": 1}
+    lines = {"start": {**start, "host": host}, "device": device, "steps": steps}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"meter_rank_{rank}.jsonl").open("w") as file:
+        for kind, fields in lines.items():
+            if fields:
+                print(json.dumps({"kind": kind, **fields, "attempt": f"a{rank}"}), file=file)
+    return folder
+
+
 def step_times(report, rank=0):
     return [step["time_ms"] for step in report["ranks"][rank]["steps"]]
 
