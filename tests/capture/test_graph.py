@@ -83,7 +83,9 @@ def test_drawing_reruns_nothing_and_leaves_backward_as_it_was(tmp_path, reentran
     assert len(runs) == 3
     loss.backward()
     assert torch.equal(x.grad, expected)
-    assert "saves" not in drawn(loss, tmp_path).string()
+    released = drawn(loss, tmp_path).string()
+    assert "saves" not in released
+    assert ("0 B saved" in released) == (torch.__version__ >= "2.10")
 
 
 nested_regions = st.recursive(

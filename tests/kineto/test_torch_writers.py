@@ -52,7 +52,9 @@ def test_each_writer_gives_torchs_own_counts_and_times(tmp_path, writer):
     report = run.report()
     assert report["step_time_ms"]["count"] == 3
     assert kinds(report["findings"])[0] == "input"
-    written = ['the "forward" pass', "the 'forward' pass"]  # torch 2.14 changes the quotes
+    written = ['the "forward" pass']
+    if torch.__version__ >= "2.14":  # it changes the quotes
+        written.append("the 'forward' pass")
     assert run.events(0)["name"].is_in(written).sum() == 4
     ours = {row["name"]: row for row in run.table("operators").to_dicts()}
     theirs = {row.key: row for row in profiler.key_averages()}
