@@ -46,8 +46,11 @@ class Source:
         self._looked_ahead = False
 
     def __iter__(self) -> Iterator[bytes]:
+        return self.blocks(BLOCK_BYTES)
+
+    def blocks(self, size: int) -> Iterator[bytes]:
         total = 0
-        for block, position in self._blocks(0, BLOCK_BYTES):
+        for block, position in self._blocks(0, size):
             total += len(block)
             self._check_size(total, position)
             if self.progress:
@@ -56,11 +59,6 @@ class Source:
             yield block
         if self.damage:  # a read that fails loses what it had unpacked, so repeat it in crumbs
             yield b"".join(crumb for crumb, _ in self._blocks(total, _CRUMB_BYTES))
-
-    def text_blocks(self) -> Iterator[bytes]:
-        """Without the zeros that a crash can leave where a file's last blocks should be."""
-        zeros = bytes(BLOCK_BYTES)
-        return filter(None, (block.rstrip(b"\0") for block in self if block != zeros))
 
     def refuse_if_corrupt(self, look_ahead: bool = False) -> None:
         """A stream that is cut short is right as far as it goes. A damaged one need not be."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 
 from stepscope.analysis.loaded import Request
 from stepscope.readers.source import unpacked_size
@@ -42,5 +41,5 @@ class EventStore:
             return (
                 run_all(pool, extract, calls)
                 if pool
-                else [extract(replace(task, alone=True), indices) for task, indices in calls]
+                else [extract(task, indices) for task, indices in calls]
             )

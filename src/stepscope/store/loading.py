@@ -115,5 +115,5 @@ def _summarise(
     pool = nullcontext(executor) if executor else local_pool([unpacked_size(t.path) for t in tasks])
     with pool as workers:
         if workers is None:
-            return [kept(summarise_file(replace(t, alone=True), *options, advance)) for t in tasks]
+            return [kept(summarise_file(t, *options, advance)) for t in tasks]
         return run_all(workers, summarise_file, [(task, *options) for task in tasks], arrived)

@@ -13,14 +13,11 @@ from pathlib import Path
 from stepscope.analysis.job.selection import CENTRAL_EVENTS, central_steps
 from stepscope.analysis.rank.window import Window, summarise, with_tables
 from stepscope.common.errors import InputError
-from stepscope.readers import kineto
 from stepscope.readers.formats import TRACE_READERS
 from stepscope.readers.source import Progress
 from stepscope.store.cache import Entry
-from stepscope.store.workers import parsing_helpers
 from stepscope.trace.checks.checking import checked
 from stepscope.trace.rank_trace import RankTrace
-from stepscope.trace.schema import Trace
 
 Wanted = dict[int, list[int] | None]  # step numbers, by the index of a trace in its file
 
@@ -36,7 +33,6 @@ class Task:
     marker: re.Pattern[str] | None
     communication: re.Pattern[str] | None
     cache: Path | None
-    alone: bool = False  # no other file is read meanwhile, so it may use every core
 
     def entry(self) -> Entry:
         patterns = (each and each.pattern for each in (self.marker, self.communication))
@@ -136,12 +132,7 @@ def steps_of(excerpt: RankTrace | None, numbers: list[int] | None) -> RankTrace 
 
 
 def _parse(task: Task, progress: Progress | None) -> Iterator[RankTrace]:
-    traces: list[Trace]
-    if task.alone and task.format == "kineto":
-        with parsing_helpers(task.path) as helpers:
-            traces = kineto.read(task.path, progress, helpers)
-    else:
-        traces = TRACE_READERS[task.format].read(task.path, progress)
+    traces = TRACE_READERS[task.format].read(task.path, progress)
     # Linking empties these tables, which traces may share.
     traces = [replace(each, host=each.host.clone(), device=each.device.clone()) for each in traces]
     while traces:  # popped, so that the unsorted tables can be freed

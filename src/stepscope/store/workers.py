@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stepscope.common.errors import StepscopeError, UsageError
-from stepscope.readers.kineto import Helpers
-from stepscope.readers.source import unpacked_size
 
 Result = TypeVar("Result")
 
@@ -20,7 +18,6 @@ _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
 _BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
-_SMALLEST_PART_BYTES = 100 << 20  # of one file: less does not repay the start of a process
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -52,15 +49,6 @@ def local_pool(unpacked_sizes: Sequence[int]) -> Iterator[Executor | None]:
     count = worker_count(unpacked_sizes, _cores(), memory_budget()) if unpacked_sizes[1:] else 1
     with _processes(count, _cores() // count) if count > 1 else nullcontext() as pool:
         yield pool
-
-
-@contextmanager
-def parsing_helpers(path: Path) -> Iterator[Helpers | None]:
-    """For one large file. The processes start only once they are given a part."""
-    parts = unpacked_size(path) // _SMALLEST_PART_BYTES if path.exists() else 0
-    count = min(parts, _cores(), memory_budget() // (2 * _WORKER_BYTES)) - 1 if parts > 1 else 0
-    with _processes(count, 1) if count > 0 else nullcontext() as pool:
-        yield Helpers(pool, count) if pool else None
 
 
 def _cores() -> int:

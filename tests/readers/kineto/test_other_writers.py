@@ -2,14 +2,13 @@
 
 import gzip
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.chunked import read_both_ways
 from support.loops import gpu_loop, rows, warning
 from support.written import ALL_REDUCE, EPOCH_US, Written, figures, finding, kinds
 
 import stepscope
-from stepscope.readers import kineto
 
 
 def loaded(folder, document, name="trace.json"):
@@ -109,9 +108,7 @@ def test_traces_that_were_concatenated(tmp_path, join):
     report = stepscope.load(path).report()
     assert finding(report, "straggler")["ranks"] == [1]
     assert kinds(report["warnings"]) == ["concatenated"]
-    with ThreadPoolExecutor(1) as executor:
-        in_parts = kineto.read(path, None, kineto.Helpers(executor, 3))
-    assert [(each.identity.rank, len(each.device)) for each in in_parts] == [(0, 45), (1, 45)]
+    assert read_both_ways(path, 2000) > 100
 
 
 @pytest.mark.parametrize(

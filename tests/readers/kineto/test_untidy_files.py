@@ -3,20 +3,18 @@ import gzip
 import json
 import lzma
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.chunked import in_chunks, read_both_ways
 from support.written import Written, figures, kinds, step_times, training
 from xopen import xopen
 
 import stepscope
 from stepscope.readers import kineto, source
-from stepscope.readers.kineto import parsing
-from stepscope.readers.kineto.text import stream
+from stepscope.readers.kineto.text import chunks, stream
 from stepscope.readers.kineto.text.repair import repair_value
-from stepscope.store import workers
 
 DOCUMENT = training().document()
 TEXT = json.dumps(DOCUMENT, indent=2).encode()
@@ -32,10 +30,13 @@ def clean(tmp_path_factory):
     return figures(report_of(tmp_path_factory.mktemp("clean"), TEXT))
 
 
-@pytest.fixture(params=[1 << 20, 97], ids=["whole", "in_pieces"])
+@pytest.fixture(params=["whole", "in_pieces", "in_chunks"])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr(source, "BLOCK_BYTES", request.param)
-    monkeypatch.setattr(stream, "BLOCK_BYTES", request.param)
+    if request.param == "in_pieces":
+        monkeypatch.setattr(chunks, "BLOCK_BYTES", 97)
+        monkeypatch.setattr(stream, "BLOCK_BYTES", 97)
+    if request.param == "in_chunks":
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 700)
 
 
 LAYOUTS = {
@@ -259,59 +260,14 @@ def test_any_damage_gives_traces_or_an_input_error(tmp_path_factory, edits):
         assert 0 < len(trace.host) <= 16
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        *LAYOUTS.values(),
-        *FAULTS.values(),
-        TEXT[:-900],
-        json.dumps(DOCUMENT["traceEvents"]).encode(),
-    ],
-    ids=[*LAYOUTS, *FAULTS, "cut", "bare"],
-)
-def test_a_file_that_is_parsed_in_parts_gives_the_same_trace(tmp_path, data):
-    path = tmp_path / "trace.json"
-    path.write_bytes(data)
-    (alone,) = kineto.read(path)
-    for count in (1, 4):
-        with ThreadPoolExecutor(1) as executor:
-            (shared,) = kineto.read(path, None, kineto.Helpers(executor, count))
-        assert shared.host.equals(alone.host)
-        assert shared.device.equals(alone.device)
-        assert (shared.identity, shared.notices) == (alone.identity, alone.notices)
-
-
-def test_helper_processes_share_a_large_file(tmp_path, clean, monkeypatch):
-    joined = []
-    monkeypatch.setattr(workers, "_SMALLEST_PART_BYTES", 1000)
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
-    join = parsing._joined
-    monkeypatch.setattr(parsing, "_joined", lambda parts: joined.append(len(parts)) or join(parts))
-    assert (figures(report_of(tmp_path, TEXT)), joined) == (clean, [2])
-
-
 @pytest.mark.parametrize("damage", ["none", "cut", "flipped"])
-@pytest.mark.parametrize("count", [1, 9])
-def test_a_gzipped_file_is_parsed_in_parts_too(tmp_path, monkeypatch, count, damage):
+def test_a_gzipped_file_is_read_in_chunks_too(tmp_path, damage):
     text = json.dumps(training(steps=2500).document(), indent=2).encode()
     data = gzip.compress(text, compresslevel=0)  # larger than the unpacker's buffer
     damaged = {"none": data, "cut": data[:-9000], "flipped": data.replace(b"gemm", b"gemn", 1)}
     (path := tmp_path / "trace.json.gz").write_bytes(damaged[damage])
-    sizes, join = [], parsing._joined
-
-    def noted(parts):
-        sizes.extend(sum(map(len, part.groups.values())) for part in parts)
-        return join(parts)
-
-    monkeypatch.setattr(parsing, "_joined", noted)
-    with ThreadPoolExecutor(1) as executor:
-        if damage == "flipped":
-            with pytest.raises(stepscope.InputError, match="stream is damaged"):
-                kineto.read(path, None, kineto.Helpers(executor, count))
-            return
-        (shared,) = kineto.read(path, None, kineto.Helpers(executor, count))
-    (alone,) = kineto.read(path)
-    assert len(list(filter(None, sizes))) > 1
-    assert shared.host.equals(alone.host)
-    assert shared.device.equals(alone.device)
-    assert (shared.cut_short, shared.notices) == (alone.cut_short, alone.notices)
+    if damage == "flipped":
+        with in_chunks(100_000), pytest.raises(stepscope.InputError, match="stream is damaged"):
+            kineto.read(path)
+    else:
+        assert read_both_ways(path, 100_000) > 11_000

@@ -4,7 +4,7 @@ from collections import Counter
 
 import polars as pl
 
-from stepscope.readers.kineto.tables import NPU_FLOWS, UNCATEGORISED
+from stepscope.readers.kineto.groups import NPU_FLOWS, UNCATEGORISED
 
 DEVICE_NAME = "Ascend NPU"
 _COMPUTE = r"AI_?(VECTOR_?)?CORE|AI_?CPU|AI[CV]$|DSA"

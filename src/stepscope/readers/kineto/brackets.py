@@ -4,7 +4,7 @@ from collections import Counter
 
 import polars as pl
 
-from stepscope.readers.kineto.tables import BEGUN, BRACKETS
+from stepscope.readers.kineto.groups import BEGUN, BRACKETS
 
 
 def close_spans(groups: dict[str, pl.DataFrame], counts: Counter[str]) -> None:

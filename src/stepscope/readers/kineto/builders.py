@@ -6,14 +6,24 @@ Each batch is packed at once, while its objects are still in the CPU's cache, an
 import itertools
 import math
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from stepscope.readers.kineto.batches import Coded
 from stepscope.readers.kineto.events import NO_NUMBER
+from stepscope.readers.kineto.text.timestamps import SEPARATOR, to_nanoseconds
+
+
+class Builder(Protocol):
+    def put(self, row: int, values: Any) -> None:
+        """Sets the rows from `row` on. Those that were passed over are null."""
+
+    def finish(self, size: int) -> pl.Series: ...
 
 
 class Numbers:
@@ -23,18 +33,20 @@ class Numbers:
         self._code, self._mend = code, mend
         self._packed = bytearray()
 
-    def put(self, row: int, values: list[Any]) -> None:
-        """Sets the rows from `row` on. Those that were passed over are null."""
-        layout = f"{len(values)}{self._code}"
-        try:
-            packed = struct.pack(layout, *values)
-        except struct.error:
-            kind = int if self._code == "q" else float
-            numbers = map(self._mend, values)
-            packed = struct.pack(layout, *[NO_NUMBER if n is None else kind(n) for n in numbers])
+    def put(self, row: int, values: list[Any] | NDArray[Any]) -> None:
         if skipped := row - len(self._packed) // 8:
             self._packed += struct.pack(self._code, NO_NUMBER) * skipped
-        self._packed += packed
+        if isinstance(values, np.ndarray):
+            self._packed += np.ascontiguousarray(values, self._code).data
+            return
+        layout = f"{len(values)}{self._code}"
+        try:
+            self._packed += struct.pack(layout, *values)
+        except struct.error:
+            kind, numbers = int if self._code == "q" else float, map(self._mend, values)
+            self._packed += struct.pack(
+                layout, *[NO_NUMBER if n is None else kind(n) for n in numbers]
+            )
 
     def finish(self, size: int) -> pl.Series:
         self.put(size, [])
@@ -52,14 +64,40 @@ class Repeated:
         self._codes[None] = 0
         self._packed = bytearray()
 
-    def put(self, row: int, values: list[Any]) -> None:
+    def put(self, row: int, values: list[Any] | Coded) -> None:
+        listed = values.distinct if isinstance(values, Coded) else values
+        codes = np.fromiter(map(self._codes.__getitem__, listed), "I", len(listed))
         self._packed += bytes(4 * row - len(self._packed))
-        self._packed += struct.pack(f"{len(values)}I", *map(self._codes.__getitem__, values))
+        self._packed += (codes.take(values.codes) if isinstance(values, Coded) else codes).data
 
     def finish(self, size: int) -> pl.Series:
         self.put(size, [])
         distinct = [None if value is None else self._convert(value) for value in self._codes]
         return pl.Series(distinct, dtype=self._dtype).gather(np.frombuffer(self._packed, "I"))
+
+
+class Times:
+    """Nanoseconds. Their text is converted once there is much of it."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        self._counts = counts
+        self._batches: list[Any] = []
+
+    def put(self, row: int, values: list[Any] | NDArray[Any]) -> None:
+        self._batches.append(SEPARATOR.join(values) if isinstance(values, list) else values)
+
+    def finish(self, size: int) -> pl.Series:
+        runs = itertools.groupby(self._batches, type)
+        return pl.concat(
+            self._of_text(SEPARATOR.join(run)) if kind is bytes else pl.Series(np.hstack([*run]))
+            for kind, run in runs
+        )
+
+    def _of_text(self, joined: bytes) -> pl.Series:
+        if b'"' in joined:
+            self._counts["quoted"] += joined.count(b'"') // 2
+            joined = joined.replace(b'"', b"")
+        return to_nanoseconds(joined)
 
 
 def number_in(value: object) -> int | float | None:

@@ -3,7 +3,7 @@
 Most are typed `Any`: users can put anything in `args`, and that must not cost the event.
 """
 
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 from msgspec import Raw, Struct, field
 
@@ -11,7 +11,7 @@ NO_NUMBER = -(1 << 63)  # unlike None, it can be packed with the numbers
 _ABSENT = Raw(b"")
 
 
-class _PlainArgs(Struct, frozen=True, gc=False):
+class Args(Struct, frozen=True, gc=False):
     correlation: Any = NO_NUMBER
     sequence: Any = field(default=NO_NUMBER, name="Sequence number")
     forward_thread: Any = field(default=NO_NUMBER, name="Fwd thread id")
@@ -27,10 +27,8 @@ class _PlainArgs(Struct, frozen=True, gc=False):
     group: Any = field(default=None, name="Process Group Name")
     group_size: Any = field(default=NO_NUMBER, name="Group size")
     group_ranks: Any = field(default=None, name="Process Group Ranks")
-    stepscope: Raw = _ABSENT  # in an export: what only the source's format could say of work
-
-
-class Args(_PlainArgs, frozen=True):
+    # In an export: what only the source's format could say of work.
+    labels: Raw = field(default=_ABSENT, name="stepscope")
     stream: Any = NO_NUMBER
     on_stream: Any = field(default=NO_NUMBER, name="wait_on_stream")
     on_correlation: Any = field(default=NO_NUMBER, name="wait_on_cuda_event_record_corr_id")
@@ -53,38 +51,3 @@ class Event(Struct, gc=False):
     dur: Any = NO_NUMBER
     id: Raw = _ABSENT  # of a flow
     args: Args = Args()
-
-
-class _PlainSpan(Struct, gc=False, tag_field="ph", tag="X"):
-    ph: ClassVar[str] = "X"
-    cat: Literal[
-        "cpu_op",
-        "user_annotation",
-        "python_function",
-        "cuda_runtime",
-        "cuda_driver",
-        "kernel",
-        "gpu_memcpy",
-        "gpu_memset",
-        "gpu_user_annotation",
-    ]
-    name: str = ""
-    pid: int | float | str = 0
-    tid: int | float | str = 0
-    ts: Raw = _ABSENT
-    dur: Any = NO_NUMBER
-    args: _PlainArgs = _PlainArgs()
-
-
-class _FlowStart(Struct, gc=False, tag_field="ph", tag="s"):
-    ph: ClassVar[str] = "s"
-    cat: Literal["ac2g", "fwdbwd"]  # these repeat links that the events' own ids give
-
-
-class _FlowEnd(_FlowStart, tag="f"):
-    ph: ClassVar[str] = "f"
-
-
-# What most of a trace consists of. Each has just the fields of `Event` that are read of its
-# kind, so it is quicker to decode. Any other event fails to decode as one of these.
-PlainEvent = _PlainSpan | _FlowStart | _FlowEnd

@@ -14,10 +14,10 @@ from stepscope.common.errors import ForeignFileError, InputError, Notice
 from stepscope.common.text import plural
 from stepscope.readers.kineto import ascend, exports, mending
 from stepscope.readers.kineto.brackets import close_spans
+from stepscope.readers.kineto.groups import DEVICE_GROUPS, HOST_GROUPS
 from stepscope.readers.kineto.merged import split_processes
-from stepscope.readers.kineto.parsing import Helpers, Parsed, parse
+from stepscope.readers.kineto.parsing import Parsed, parse
 from stepscope.readers.kineto.properties import ListedDevice, Properties
-from stepscope.readers.kineto.tables import DEVICE_GROUPS, HOST_GROUPS
 from stepscope.readers.kineto.text.stream import BOM
 from stepscope.readers.source import Progress
 from stepscope.trace.columns import named
@@ -66,10 +66,8 @@ def recognises(path: Path, head: bytes) -> bool:
     return opening is not None and (b"[" not in opening[0] or b'"ph"' in head)
 
 
-def read(
-    path: Path, progress: Progress | None = None, helpers: Helpers | None = None
-) -> list[Trace]:
-    documents = parse(path, progress, helpers)
+def read(path: Path, progress: Progress | None = None) -> list[Trace]:
+    documents = parse(path, progress)
     if len(documents) == 1:
         return _read_document(str(path), documents[0])
     message = f"holds {len(documents)} traces one after the other; each was read as a file"

@@ -1,13 +1,16 @@
-"""Cuts a Chrome trace of any size and layout into batches of decoded events."""
+"""Cuts a Chrome trace of any size and layout into batches of events."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
 from stepscope.common.errors import ForeignFileError, InputError
-from stepscope.readers.kineto.events import Event, PlainEvent
+from stepscope.readers.kineto.batches import Decoded
+from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.groups import Grouped, grouped
+from stepscope.readers.kineto.text.chunks import BOUNDARY, Chunks, last_boundary
 from stepscope.readers.kineto.text.repair import (
     MAX_DEPTH,
     UnfinishedError,
@@ -19,13 +22,10 @@ from stepscope.readers.source import BLOCK_BYTES, Source
 MAX_EVENT_BYTES = 64 << 20  # also of what stands before and after the events
 _MOST_REPAIR_BYTES = 1 << 15  # that a repair may read past the event's likely end
 _MOST_SKIPPED = 100  # and one more for each thousand events that were read
-_BATCHES_UNTRIED = 4  # after one with an event that is not plain, as more tend to follow
 BOM = b"\xef\xbb\xbf"
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 BARE_ARRAY = re.compile(rb"\s*(?:%s)?\s*\[" % BOM)
-# Probably the end of an event. Only a decoder that accepts what precedes it can confirm that.
-BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
 # What ends one document and opens the next; in valid JSON there would be a comma between them.
 _NEXT_DOCUMENT = re.compile(rb'(?:\}|\A)(?=\s*(?:%s)?\s*(?:\[\s*)?\{\s*")' % BOM)
 _SEPARATOR = re.compile(rb"[\s,]*")
@@ -38,7 +38,6 @@ _PROPERTIES = (
     "stepscopeRanks",
 )
 _decode_events = msgspec.json.Decoder(list[Event]).decode
-_decode_plain: Callable[[bytes], list[Any]] = msgspec.json.Decoder(list[PlainEvent]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
 
@@ -46,12 +45,11 @@ _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
 class EventStream:
     """Iterates over a document's batches of events. Afterwards the attributes describe the rest."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, chunks: Chunks) -> None:
         self._source = source
         self._path = source.path
-        self._blocks = source.text_blocks()
+        self._chunks = chunks
         self._text = b""
-        self._untried = 0
         self.has_next_document = True
         self.next_document()
 
@@ -60,19 +58,20 @@ class EventStream:
         self.repaired = self.skipped = self._read = 0
         self.events_ended = False  # the array's closing bracket was reached
         self.whole = False  # and so was the end of the document
-        self.between_events = False  # the text stopped before that, but not inside an event
         return self.has_next_document
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[Grouped]:
         try:
             head = self._read_head()
             more = True
             while more and not self.events_ended:
-                more = self._read_more()
-                batch = self._quick_batch() if more else self._careful_batch(final=True)
-                self._read += len(batch)
+                if not (batch := self._take_chunk()):
+                    more = self._read_more()
+                    events = self._quick_batch() if more else self._careful_batch(final=True)
+                    batch = grouped(Decoded(events))
+                self._read += batch.size
+                self.repaired += batch.repaired
                 yield batch
-            self.between_events = not self.events_ended and not self._text.strip()
             self._read_properties(head, self._read_tail())
         except RecursionError:
             problem = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
@@ -86,10 +85,10 @@ class EventStream:
             problem = f"holds an event or value past the limit of {MAX_EVENT_BYTES >> 20} MB"
             raise InputError(f"{self._path}: {problem}")
         parts, size = [self._text], 0
-        for block in self._blocks:
+        for block in self._chunks:
             parts.append(block)
             size += len(block)
-            if size >= max(BLOCK_BYTES // 2, len(self._text)):
+            if size >= max(BLOCK_BYTES // 2, len(self._text)) or self._chunks.is_between:
                 break
         self._text = b"".join(parts)
         return size > 0
@@ -126,17 +125,25 @@ class EventStream:
                 return rest
             more = self._read_more()
 
+    def _take_chunk(self) -> Grouped | None:
+        """The rest of one chunk, which proves that it ends with an event, or else all the next."""
+        if not self._chunks.is_between:
+            return None
+        if not self._text:
+            return self._chunks.take_events()
+        try:
+            events = _decode_events(b"[%s]" % self._text[self._skip(0) :])
+        except _UNDECODABLE:
+            return None
+        self._text = b""
+        return grouped(Decoded(events))
+
     def _quick_batch(self) -> list[Event]:
-        text, end = self._text, None
-        for reach in (1024, 16384, len(text)):
-            if ends := [m.end() for m in BOUNDARY.finditer(text, max(len(text) - reach, 0))]:
-                end = ends[-1]
-                break
-        if end is None:
+        if (end := last_boundary(text := self._text)) is None:
             return self._careful_batch(final=False)
         batch = b"".join((b"[", memoryview(text)[self._skip(0) : end], b"]"))
         try:
-            events = self._decode(batch)
+            events = _decode_events(batch)
         except _UNDECODABLE:
             batch, faults = repair_common_faults(batch)
             try:
@@ -146,16 +153,6 @@ class EventStream:
             self.repaired += faults
         self._text = text[end:]
         return events
-
-    def _decode(self, batch: bytes) -> list[Event]:
-        if self._untried:
-            self._untried -= 1
-            return _decode_events(batch)
-        try:
-            return _decode_plain(batch)
-        except _UNDECODABLE:
-            self._untried = _BATCHES_UNTRIED
-            return _decode_events(batch)
 
     def _careful_batch(self, final: bool) -> list[Event]:
         """Takes the buffered events one at a time, repairing those that need it."""
@@ -197,6 +194,9 @@ class EventStream:
             return self._give_up(likely_end)
         if has_all and size == len(text) and not final:
             raise UnfinishedError
+        with suppress(*_UNDECODABLE):  # a string in it only looked like its end
+            events.append(_decode_event(text[:size]))
+            return start + size
         try:
             event = _decode_event(repaired)
         except msgspec.DecodeError:

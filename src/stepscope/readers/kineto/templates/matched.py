@@ -1,0 +1,128 @@
+"""A batch of events that are still text, each known by its template."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from stepscope.readers.kineto.batches import Coded, Values, as_texts
+from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.templates import slices
+from stepscope.readers.kineto.templates.template import (
+    ABSENT,
+    CONSTANT,
+    FIELDS,
+    NEGATIVE,
+    NUMBER,
+    OTHER,
+)
+from stepscope.trace.intervals import Ints
+
+_SCALE = 10**slices.MOST_DECIMALS
+_EXACT_WHOLE = 15 - slices.MOST_DECIMALS  # digits, in a float
+_MOST_MICROSECONDS = (1 << 63) // 1000 - 1
+_BLANK = Event()
+
+
+class UndecodableError(Exception):
+    """Other digits made a value invalid, as in 1e999 or 007."""
+
+
+@dataclass(frozen=True)
+class Matched:
+    text: slices.Bytes
+    starts: Ints  # of each event in the text
+    codes: Ints  # of each event's template
+    examples: list[Event]  # by template
+    places: NDArray[Any]  # by template and field
+    repaired: int = 0  # faults that the file's text had
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def split(self, key: Callable[[Event], str]) -> dict[str, "Matched"]:
+        members: dict[str, list[int]] = {}
+        for code, example in enumerate(self.examples):
+            members.setdefault(key(example), []).append(code)
+        keys, new_codes = np.zeros(len(self.examples), np.int32), np.arange(len(self.examples))
+        for number, codes in enumerate(members.values()):
+            keys[codes], new_codes[codes] = number, np.arange(len(codes))
+        keys, parts = keys.take(self.codes), {}
+        for number, (name, codes) in enumerate(members.items()):
+            rows, examples = np.flatnonzero(keys == number), [self.examples[c] for c in codes]
+            own_codes = new_codes.take(self.codes.take(rows))
+            parts[name] = Matched(
+                self.text, self.starts[rows], own_codes, examples, self.places[codes]
+            )
+        return parts
+
+    def each(self, key: Callable[[Event], object]) -> Coded:
+        return Coded(list(map(key, self.examples)), self.codes)
+
+    def has(self, field: str) -> bool:
+        places = self._places(field)
+        return bool(places["form"].any()) and any(self._coded(field).distinct)
+
+    def texts(self, field: str) -> Coded:
+        distinct, codes = self._coded(field)
+        return Coded(as_texts(distinct), codes)
+
+    def numbers(self, field: str) -> Values:
+        places = self._places(field)
+        forms, default = set(places["form"].tolist()), attrgetter(field)(_BLANK)
+        if forms == {ABSENT}:
+            return np.full(len(self), default)
+        is_exact = field == "dur" and places["whole"].max() <= _EXACT_WHOLE
+        if forms & {CONSTANT, OTHER} or (places["decimals"].any() and not is_exact):
+            return self._values(field)
+        whole, decimals = self._numbers(places)
+        numbers = whole if decimals is None else (whole * _SCALE + decimals) / _SCALE
+        if NEGATIVE in forms:
+            numbers = np.where((places["form"] == NEGATIVE).take(self.codes), -numbers, numbers)
+        if ABSENT in forms:
+            numbers = np.where((places["form"] == ABSENT).take(self.codes), default, numbers)
+        return numbers
+
+    def times(self) -> list[Raw] | Ints:
+        places = self._places("ts")
+        if (places["form"] == NUMBER).all() and places["decimals"].max() <= 3:
+            whole, decimals = self._numbers(places)
+            if whole.max() <= _MOST_MICROSECONDS:
+                return whole * 1000 + (0 if decimals is None else decimals // (_SCALE // 1000))
+        return self._values("ts")
+
+    def _places(self, field: str) -> NDArray[Any]:
+        return self.places[:, FIELDS[field]]
+
+    def _numbers(self, places: NDArray[Any]) -> tuple[Ints, Ints | None]:
+        points = self.starts + places["point"].astype(np.int64).take(self.codes)
+        return slices.numbers(self.text, points, self.codes, places["whole"], places["decimals"])
+
+    def _values(self, field: str) -> list[Any]:
+        distinct, codes = self._coded(field)
+        return [distinct[code] for code in codes.tolist()]
+
+    def _coded(self, field: str) -> Coded:
+        """A value with no digit is the example's. Of the others, each distinct one is decoded."""
+        places, values = self._places(field), list(map(attrgetter(field), self.examples))
+        rows = np.flatnonzero((places["form"] > CONSTANT).take(self.codes))
+        if not len(rows):
+            return Coded(values, self.codes)
+        codes, starts = self.codes.copy(), self.starts[rows]
+        bounds = np.column_stack([starts + places[n].take(codes[rows]) for n in ("start", "end")])
+        firsts, found = slices.factorised(slices.hashes(self.text, bounds.ravel(), step=2))
+        codes[rows] = found + len(values)
+        text = self.text.data
+        distinct = b"[%s]" % b",".join([text[start:end] for start, end in bounds[firsts].tolist()])
+        try:
+            values += msgspec.json.decode(
+                distinct, type=list[Raw] if isinstance(values[0], Raw) else list
+            )
+        except msgspec.DecodeError:
+            raise UndecodableError from None
+        return Coded(values, codes)

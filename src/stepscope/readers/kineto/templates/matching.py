@@ -1,0 +1,74 @@
+"""Finds the events in a stretch of text, and the template of each."""
+
+import numpy as np
+
+from stepscope.readers.kineto.templates import slices
+from stepscope.readers.kineto.templates.matched import Matched
+from stepscope.readers.kineto.templates.slices import MARGIN, WORD, Bytes
+from stepscope.readers.kineto.templates.template import COMMA, PLACE, Template, template_of
+from stepscope.readers.kineto.text.repair import repair_common_faults
+from stepscope.trace.intervals import Ints
+
+MOST_TEMPLATES = 50_000  # real traces have a few thousand; past this, they save no time
+_MOST_FAULTY = 0.2  # of the events; it is quicker to repair more of them all at once
+
+
+class Matcher:
+    """Learns one file's templates as it meets them."""
+
+    def __init__(self) -> None:
+        self._templates: dict[int, Template | None] = {}
+        self._scratch = self._nines = np.empty(0, np.uint8)
+
+    def match(self, text: Bytes, repaired: int = 0) -> Matched | None:
+        """None unless all between the margins is events, each after a comma."""
+        comma = COMMA.match(text[MARGIN:-MARGIN].data)
+        if not comma or len(self._templates) > MOST_TEMPLATES:
+            return None
+        if len(self._scratch) < len(text):  # new memory would cost more than all the passes
+            self._scratch = np.empty(len(text) * 9 // 8, np.uint8)
+            self._nines = np.full_like(self._scratch, 9)  # a scalar is several times slower
+        bounds = self._bounds(text, comma[0])
+        templates, codes = self._templates_of(text, bounds)
+        if len(valid := list(filter(None, templates))) == len(templates):
+            examples, places = zip(*valid, strict=True)
+            by_field = np.frombuffer(b"".join(places), PLACE).reshape(len(valid), -1)
+            return Matched(text, bounds[:-1], codes, list(examples), by_field, repaired)
+        rows = np.flatnonzero(np.array([each is None for each in templates])[codes])
+        if repaired or np.diff(bounds)[rows].sum() > _MOST_FAULTY * len(text):
+            return None
+        text, repaired = _repaired(text, bounds[rows], bounds[rows + 1])
+        return self.match(text, repaired) if repaired else None
+
+    def _templates_of(self, text: Bytes, bounds: Ints) -> tuple[list[Template | None], Ints]:
+        """The distinct ones, and the place of each event's among them."""
+        masked = np.subtract(text, ord("0"), out=self._scratch[: len(text)])
+        np.maximum(masked, self._nines[: len(text)], out=masked)  # all digits alike
+        hashes = slices.hashes(masked, bounds)
+        rows, codes = slices.factorised(hashes)
+        keys = hashes[rows].tolist()
+        for key, row in zip(keys, rows.tolist(), strict=True):
+            if key not in self._templates:
+                self._templates[key] = template_of(text[bounds[row] : bounds[row + 1]].tobytes())
+        return [self._templates[key] for key in keys], codes
+
+    def _bounds(self, text: Bytes, comma: bytes) -> Ints:
+        """Wherever the first comma recurs between braces. A wrong guess fails to decode."""
+        inside = text[MARGIN:-MARGIN]
+        is_brace = np.equal(inside, ord("{"), out=self._scratch[: len(inside)].view(bool))
+        ends = np.flatnonzero(is_brace)[1:] + (MARGIN - len(comma))
+        gap = (b"}" + comma + b"{")[:WORD]
+        found = slices.words(text, ends - 1)[:, 0] & np.uint64((1 << 8 * len(gap)) - 1)
+        inner = ends[found == int.from_bytes(gap, "little")]
+        return np.hstack([MARGIN, inner, len(text) - MARGIN])
+
+
+def _repaired(text: Bytes, starts: Ints, ends: Ints) -> tuple[Bytes, int]:
+    """With the common faults taken out of those events, and how many there were."""
+    pieces: list[bytes | memoryview] = []
+    data, done, total = text.data, 0, 0
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        event, faults = repair_common_faults(b"%s]" % data[start:end])
+        pieces += [data[done:start], event[:-1]]
+        done, total = end, total + faults
+    return np.frombuffer(b"".join([*pieces, data[done:]]), np.uint8), total

@@ -1,0 +1,79 @@
+"""What one event's text says of all that differ from it only in their digits."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct
+
+from stepscope.readers.kineto.events import Args, Event
+from stepscope.readers.kineto.groups import FLOW_PHASES
+from stepscope.readers.kineto.templates.slices import MOST_DECIMALS, MOST_WHOLE
+
+COMMA = re.compile(rb"\s*,\s*(?=\{)")  # before an event
+# The forms of a value. A constant has no digit, and a number no exponent and not too many digits.
+ABSENT, CONSTANT, NUMBER, NEGATIVE, OTHER = range(5)
+PLACE = np.dtype([(n, np.int32) for n in ("form", "start", "end", "point", "whole", "decimals")])
+_NUMBER = re.compile(rb"(-?)(\d{1,%d})(?:\.(\d{1,%d}))?" % (MOST_WHOLE, MOST_DECIMALS))
+_DIGIT = re.compile(rb"\d")
+
+
+class Template(NamedTuple):
+    example: Event
+    places: bytes  # a `PLACE` for each of the `FIELDS`
+
+
+def _undecoded(struct: type[Struct], **nested: Struct) -> type[Struct]:
+    """The same fields, each as the stretch of the text that holds it."""
+    fields = [
+        (
+            field.name,
+            type(default := nested.get(field.name, Raw(b""))),
+            msgspec.field(default=default, name=field.encode_name),
+        )
+        for field in msgspec.structs.fields(struct)
+    ]
+    return msgspec.defstruct(struct.__name__, fields, frozen=True)
+
+
+_decode = msgspec.json.Decoder(Event).decode
+_locate: Any = msgspec.json.Decoder(_undecoded(Event, args=_undecoded(Args)())).decode
+*_OWN_FIELDS, _ = Event.__struct_fields__
+FIELDS = {
+    name: index
+    for index, name in enumerate([*_OWN_FIELDS, *(f"args.{n}" for n in Args.__struct_fields__)])
+}
+
+
+def template_of(text: bytes) -> Template | None:
+    """Of one valid event with the comma before it; None for any other text."""
+    if not (comma := COMMA.match(text)):
+        return None
+    event = memoryview(text)[comma.end() :]
+    try:
+        example, (*own, args) = _decode(event), msgspec.structs.astuple(_locate(event))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    places, base = np.zeros(len(FIELDS), PLACE), _address(text)
+    for index, value in enumerate([*own, *msgspec.structs.astuple(args)]):
+        if value:
+            places[index] = _place(value, _address(value) - base)
+    # These say what kind of event it is, which must be the same for the whole template.
+    for field in ("ph",) if example.ph in FLOW_PHASES else ("ph", "cat"):
+        if places[FIELDS[field]]["form"] > CONSTANT:
+            return None
+    return Template(example, places.tobytes())
+
+
+def _place(value: Raw, start: int) -> tuple[int, ...]:
+    end = start + len(value)
+    if number := _NUMBER.fullmatch(value):
+        sign, whole, decimals = map(len, number.groups(b""))
+        return NEGATIVE if sign else NUMBER, start, end, start + sign + whole, whole, decimals
+    return OTHER if _DIGIT.search(value) else CONSTANT, start, end, 0, 0, 0
+
+
+def _address(buffer: bytes | Raw) -> int:
+    """A decoded `Raw` is a view of its message, so two addresses give its offset."""
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
