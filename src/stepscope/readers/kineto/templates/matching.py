@@ -11,6 +11,7 @@ from stepscope.trace.intervals import Ints
 
 MOST_TEMPLATES = 50_000  # real traces have a few thousand; past this, they save no time
 _MOST_FAULTY = 0.2  # of the events; it is quicker to repair more of them all at once
+_NINES = np.full(1 << 14, 9, np.uint8)  # NumPy is several times slower with a scalar
 
 
 class Matcher:
@@ -18,16 +19,15 @@ class Matcher:
 
     def __init__(self) -> None:
         self._templates: dict[int, Template | None] = {}
-        self._scratch = self._nines = np.empty(0, np.uint8)
+        self._scratch = np.empty(0, np.uint8)
 
     def match(self, text: Bytes, repaired: int = 0) -> Matched | None:
         """None unless all between the margins is events, each after a comma."""
         comma = COMMA.match(text[MARGIN:-MARGIN].data)
         if not comma or len(self._templates) > MOST_TEMPLATES:
             return None
-        if len(self._scratch) < len(text):  # new memory would cost more than all the passes
-            self._scratch = np.empty(len(text) * 9 // 8, np.uint8)
-            self._nines = np.full_like(self._scratch, 9)  # a scalar is several times slower
+        if len(self._scratch) < len(text) + len(_NINES):
+            self._scratch = np.empty(3 * len(text) + len(_NINES), np.uint8)
         bounds = self._bounds(text, comma[0])
         templates, codes = self._templates_of(text, bounds)
         if len(valid := list(filter(None, templates))) == len(templates):
@@ -43,7 +43,8 @@ class Matcher:
     def _templates_of(self, text: Bytes, bounds: Ints) -> tuple[list[Template | None], Ints]:
         """The distinct ones, and the place of each event's among them."""
         masked = np.subtract(text, ord("0"), out=self._scratch[: len(text)])
-        np.maximum(masked, self._nines[: len(text)], out=masked)  # all digits alike
+        lines = self._scratch[: len(text) + -len(text) % len(_NINES)].reshape(-1, len(_NINES))
+        np.maximum(lines, _NINES, out=lines)  # all digits alike
         hashes = slices.hashes(masked, bounds)
         rows, codes = slices.factorised(hashes)
         keys = hashes[rows].tolist()

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from itertools import chain
+from itertools import chain, cycle
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from stepscope.readers.kineto.templates.matching import Matcher
 from stepscope.readers.kineto.templates.slices import MARGIN, Bytes
 from stepscope.readers.source import BLOCK_BYTES, Source
 
-CHUNK_BYTES = 8 << 20  # large, since each call of NumPy passes the interpreter to another thread
+CHUNK_BYTES = 16 << 20  # large, since each call of NumPy passes the interpreter to another thread
 _READ_BYTES = 1 << 20
-_AHEAD = 3  # chunks
+_AHEAD = 2  # chunks
 # Probably the end of an event. Only a decoder that accepts what precedes it can confirm that.
 BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
 
@@ -77,7 +77,10 @@ def last_boundary(text: bytes | memoryview) -> int | None:
 def _cut(source: Source) -> Iterator[Bytes]:
     """A small file is one chunk. Of others the first and last are short: they are never matched."""
     blocks = source.blocks(min(CHUNK_BYTES, _READ_BYTES))
-    text, has_more = _filled(b"", blocks)
+    # Filling new memory takes twice as long. What is left of a chunk may be twice its size.
+    size = 3 * (CHUNK_BYTES + _READ_BYTES)
+    buffers = cycle(np.empty(size, np.uint8) for _ in range(_AHEAD + 1))
+    text, has_more = _filled(next(buffers), b"", blocks)
     if has_more:
         chunk, text = _parted(text, min(BLOCK_BYTES, CHUNK_BYTES // 4))
         yield chunk
@@ -86,18 +89,18 @@ def _cut(source: Source) -> Iterator[Bytes]:
             yield chunk
             if not has_more:
                 break
-            text, has_more = _filled(text[MARGIN:-MARGIN].tobytes(), blocks)
+            text, has_more = _filled(next(buffers), text[MARGIN:-MARGIN].tobytes(), blocks)
     yield text
 
 
-def _filled(rest: bytes, blocks: Iterator[bytes]) -> tuple[Bytes, bool]:
+def _filled(buffer: Bytes, rest: bytes, blocks: Iterator[bytes]) -> tuple[Bytes, bool]:
     """The text that begins with `rest`, in margins, and whether it is a full chunk."""
-    text, end = np.empty(len(rest) + CHUNK_BYTES + 2 * (_READ_BYTES + MARGIN), np.uint8), MARGIN
+    end = MARGIN
     for block in chain([rest], blocks):
-        text[end : (end := end + len(block))] = np.frombuffer(block, np.uint8)
+        buffer[end : (end := end + len(block))] = np.frombuffer(block, np.uint8)
         if has_more := end >= MARGIN + len(rest) + CHUNK_BYTES:
             break
-    return text[: end + MARGIN], has_more
+    return buffer[: end + MARGIN], has_more
 
 
 def _parted(text: Bytes, size: int) -> tuple[Bytes, Bytes]:
