@@ -1,7 +1,8 @@
 """The rows behind the SQL tables, a frame at a time. Times are on the ranks' common clock."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
 
 import polars as pl
 
@@ -10,6 +11,7 @@ from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.event_table import side_table
 from stepscope.analysis.rank.window import Window
 from stepscope.common.causes import PARTS
+from stepscope.trace.beside import side_by_side
 from stepscope.trace.columns import rewrite
 from stepscope.trace.kernels.classes import CLASSES
 from stepscope.trace.kernels.names import short_name
@@ -19,45 +21,58 @@ from stepscope.trace.rank_trace import RankTrace
 _EVENTS_AT_ONCE = 2_000_000
 
 
+class _Source(NamedTuple):
+    rank: int
+    window: Window
+    first_id: int  # ids are those of `Run.events`
+
+
 def events(loaded: LoadedJob, sides: list[str]) -> Iterator[tuple[str, pl.DataFrame]]:
-    """Each window's `host`, `device` or both. Ids are those of `Run.events`."""
-    next_ids: dict[int, int] = {}
-    for batch in _batches(loaded.job):
-        traces = loaded.fetch([(window, None) for _, window in batch])
-        for rank, _ in batch:
-            trace, first_id = traces.pop(0), next_ids.get(rank, 0)
-            next_ids[rank] = first_id + len(trace.host) + len(trace.device)
-            offset = loaded.job.matching.offsets.get(rank, 0)
-            for side in sides:
-                rows = _labelled(trace, side, first_id).with_columns(
-                    pl.col("start_ns", "end_ns") + offset,
-                    rank=pl.lit(rank, pl.Int64),
-                    ms=pl.col("duration_ns") / 1e6,
-                )
-                yield side, rows
+    """The rows of `host`, `device` or both."""
+    for number, batch in enumerate(_batches(loaded.job)):
+        traces = cache(partial(loaded.fetch, [(source.window, None) for source in batch]))
+        for side in sides:
+            work_out = partial(_of_batch, loaded.job, batch, traces, side)
+            yield from ((side, rows) for rows in loaded.answer((side, number), work_out))
 
 
-def _batches(job: Job) -> Iterator[list[tuple[int, Window]]]:
+def _batches(job: Job) -> Iterator[list[_Source]]:
     """As many windows as fit in memory together, so that workers can read them side by side."""
     batch, count = [], 0
     for rank in job.traced_ranks:
+        first_id = 0
         for window in rank.windows:
-            batch.append((rank.number, window))
+            batch.append(_Source(rank.number, window, first_id))
+            first_id += window.event_count
             if (count := count + window.event_count) >= _EVENTS_AT_ONCE:
                 yield batch
                 batch, count = [], 0
     yield batch
 
 
+def _of_batch(
+    job: Job, batch: list[_Source], traces: Callable[[], list[RankTrace]], side: str
+) -> list[pl.DataFrame]:
+    return [
+        _labelled(trace, side, first_id).with_columns(
+            pl.col("start_ns", "end_ns") + job.matching.offsets.get(rank, 0),
+            rank=pl.lit(rank, pl.Int64),
+            ms=pl.col("duration_ns") / 1e6,
+        )
+        for (rank, _, first_id), trace in zip(batch, traces(), strict=True)
+    ]
+
+
 def _labelled(trace: RankTrace, side: str, first_id: int) -> pl.DataFrame:
-    with ThreadPoolExecutor(1) as beside:  # the regions take as long as all the rest
-        attribution = beside.submit(lambda: trace.attribution)
-        rows = side_table(trace, side, first_id)
+    def without_regions() -> pl.DataFrame:
+        rows = side_table(trace, side, first_id).drop("start", "end", "range")
         if side == "host":
-            return rows.with_columns(attribution.result().host.frame())
-        short_names, classes = rewrite(trace.device["name"], short_name), _classes(trace)
-        regions = attribution.result().device.frame()
-    return rows.with_columns(*regions, classes.alias("class"), short_name=short_names)
+            return rows
+        short_names = rewrite(trace.device["name"], short_name)
+        return rows.with_columns(_classes(trace).alias("class"), short_name=short_names)
+
+    rows, regions = side_by_side(without_regions, lambda: trace.attribution)
+    return rows.with_columns((regions.host if side == "host" else regions.device).frame())
 
 
 def _classes(trace: RankTrace) -> pl.Series:

@@ -13,12 +13,12 @@ import pickle
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,9 +27,13 @@ import polars as pl
 
 import stepscope
 
+Value = TypeVar("Value")
+
 LIMIT_BYTES = 4 << 30
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.[\w-]+\.(zip|\w+\.partial)")
 _OUTLINE = "outline"
+# Beside the records: msgspec's call with keywords and its absent value, and a regular expression.
+_HARMLESS = re.compile(r"msgspec\.\w+:(_?rebuild|UNSET)|re:_compile")
 _unpruned_bytes = LIMIT_BYTES  # written since this process last looked at the folder's size
 
 
@@ -39,13 +43,14 @@ def cache_folder() -> Path | None:
 
 
 class Entry:
-    """The items of one file, read with one set of options. With no folder it holds nothing."""
+    """The items of some files, read with one set of options. With no folder it holds nothing."""
 
-    def __init__(self, folder: Path | None, source: Path, options: tuple[object, ...]) -> None:
-        self._source, self._state = source, _state(source) if folder else None
+    def __init__(
+        self, folder: Path | None, sources: Sequence[Path], options: tuple[object, ...]
+    ) -> None:
+        self._sources, self._state = sources, _state(sources) if folder else None
         self._folder = folder if self._state else None
-        key = repr((str(source), self._state, options, folder and _release()))
-        self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
+        self._key = _digest((sources, self._state, options, folder and _release()))
 
     @property
     def is_kept(self) -> bool:
@@ -66,7 +71,7 @@ class Entry:
 
     def put(self, name: str, value: object) -> None:
         global _unpruned_bytes
-        if self._folder is None or _state(self._source) != self._state:  # it is being written
+        if self._folder is None or _state(self._sources) != self._state:  # one is being written
             return
         stem = f"{self._key}.{name}."
         with suppress(OSError):
@@ -83,6 +88,14 @@ class Entry:
                 _unpruned_bytes = 0
                 _prune(self._folder)
 
+    def answer(self, question: object, work_out: Callable[[], Value]) -> Value:
+        """`question` must be such that its `repr` says all that the answer depends on."""
+        name = f"answer-{_digest(question)}"
+        answer: Value | None = self.get(name)
+        if answer is None:
+            self.put(name, answer := work_out())
+        return answer
+
     @contextmanager
     def putting(self, name: str, value: object) -> Iterator[None]:
         """Writes on another core while the block runs."""
@@ -92,11 +105,14 @@ class Entry:
             written.result()
 
 
-def _state(path: Path) -> tuple[int, ...] | None:
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+def _state(paths: Sequence[Path]) -> list[tuple[int, ...]] | None:
     """The time of the last change cannot be set back, as that of the last write can."""
     with suppress(OSError):
-        stat = path.stat()
-        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+        return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, paths)]
     return None
 
 
@@ -104,8 +120,10 @@ def _state(path: Path) -> tuple[int, ...] | None:
 def _release() -> str:
     """Any other code may read a file differently, even under the same version number."""
     digest = hashlib.sha256(f"{stepscope.__version__} {pl.__version__}".encode())
-    for path in sorted(Path(stepscope.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, _, names in sorted(os.walk(Path(stepscope.__file__).parent)):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast)
+                digest.update(file.read())
     return digest.hexdigest()
 
 
@@ -159,7 +177,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         """Only the reading side's own records, so that an outline can run no code."""
-        if module.startswith("msgspec.") and name.lstrip("_") == "rebuild":  # calls with keywords
+        if _HARMLESS.fullmatch(f"{module}:{name}"):
             return super().find_class(module, name)
         if module.startswith(("stepscope.analysis.", "stepscope.trace.", "stepscope.common.")):
             found = getattr(importlib.import_module(module), name)

@@ -36,7 +36,7 @@ class Task:
 
     def entry(self) -> Entry:
         patterns = (each and each.pattern for each in (self.marker, self.communication))
-        return Entry(self.cache, self.path, (self.shown_as, *patterns))
+        return Entry(self.cache, [self.path], (self.shown_as, *patterns))
 
 
 def summarise_file(

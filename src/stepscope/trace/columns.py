@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from stepscope.trace.intervals import Ints, Mask
 
 Row = dict[str, Any]  # one row of a table, by the columns that its schema declares
-_BLOCK_ROWS = 1 << 15
+_BLOCK_ROWS = 1 << 17
 
 
 def in_blocks(count: int) -> Iterator[slice]:

@@ -27,12 +27,12 @@ def cut(trace: AnyTrace, start: int, end: int) -> AnyTrace:
     while len(needed := needed[(needed >= 0) & ~kept[needed]] if len(host) else needed[:0]):
         kept[needed] = True
         needed = parents[needed]
-    rows = np.flatnonzero(kept)
+    places = np.full(len(host) + 1, -1, np.int32)  # the last is for the link to no row
+    places[np.flatnonzero(kept)] = np.arange(np.count_nonzero(kept))
     host = host.filter(kept)
 
     def renumbered(links: Ints) -> Ints:
-        places = np.searchsorted(rows, links)
-        return np.where(np.append(rows, -2)[places] == links, places, -1)
+        return places[links].astype(np.int64)
 
     return replace(
         trace,

@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.trace import vocabulary
+from stepscope.trace.beside import side_by_side
 from stepscope.trace.columns import follow, ints, named, of_kind, per_name
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.nesting import find_parents, innermost_of, nesting_order, outermost
@@ -23,11 +24,13 @@ def link(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace:
 
     It takes the columns out of the given `host` and `device`, so that neither is held twice.
     """
-    host = _nest(trace.host)
-    host = host.with_columns(forward=_forward_rows(host))
-    order = np.lexsort((ints(trace.device, "end"), ints(trace.device, "start")))
-    device = _in_order(trace.device, DEVICE, order)
-    device = device.with_columns(launch=_launch_rows(host, device))
+    host = _in_order(trace.host, HOST, _nesting_order(trace.host))
+    parents, linked = side_by_side(
+        lambda: find_parents(*(ints(host, column) for column in ("thread", "start", "end"))),
+        lambda: (_forward_rows(host), _launched(host, trace.device)),
+    )
+    forward, device = linked
+    host = host.with_columns(parent=parents, forward=_with_wrappers(host, parents, forward))
     device = device.with_columns(kind=_work_kinds(host, device, communication))
     return replace(trace, host=host, device=device)
 
@@ -68,10 +71,9 @@ def _in_order(table: pl.DataFrame, schema: Schema, order: Ints) -> pl.DataFrame:
     )
 
 
-def _nest(host: pl.DataFrame) -> pl.DataFrame:
-    nested = _in_order(host, HOST, _nesting_order(host))
-    parents = find_parents(*(ints(nested, column) for column in ("thread", "start", "end")))
-    return nested.with_columns(parent=parents)
+def _launched(host: pl.DataFrame, device: pl.DataFrame) -> pl.DataFrame:
+    device = _in_order(device, DEVICE, np.lexsort((ints(device, "end"), ints(device, "start"))))
+    return device.with_columns(launch=_launch_rows(host, device))
 
 
 def _nesting_order(host: pl.DataFrame) -> Ints:
@@ -107,8 +109,12 @@ def _forward_rows(host: pl.DataFrame) -> Ints:
         forward[found["row"].to_numpy()] = found["maker"].to_numpy()
         if len(found) == len(nodes) and makers["thread"].n_unique() == 1:
             break
-    # The engine's wrapper loses its number when a hook records anything.
-    parents, linked = ints(host, "parent"), np.flatnonzero(forward >= 0)
+    return forward
+
+
+def _with_wrappers(host: pl.DataFrame, parents: Ints, forward: Ints) -> Ints:
+    """The engine's wrapper loses its number when a hook records anything."""
+    linked = np.flatnonzero(forward >= 0)
     unnumbered = np.append(named(host, vocabulary.BACKWARD_NODE) & (forward < 0), False)
     linked = linked[unnumbered[parents[linked]]]
     forward[parents[linked]] = forward[linked]

@@ -97,7 +97,7 @@ class RankTrace(Trace):
     @cached_property
     def computing(self) -> Intervals:
         """With no device: the time in operators, less that of the compiler, which records some."""
-        if self.breakdown.parts is None or len(self.device):
+        if len(self.device) or self.breakdown.parts is None:
             return Intervals.of()
         return self.breakdown.parts["compute"] - self.overheads.time
 

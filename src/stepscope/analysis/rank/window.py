@@ -13,6 +13,7 @@ from stepscope.analysis.rank.caveats import caveats
 from stepscope.analysis.rank.evidence import find_evidence
 from stepscope.analysis.tables import TABLES, needed
 from stepscope.common.errors import Notice
+from stepscope.trace.beside import side_by_side
 from stepscope.trace.columns import ints
 from stepscope.trace.derived.breakdown import totals
 from stepscope.trace.derived.passes import timed_passes
@@ -64,7 +65,9 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
     filled = [table for table in (trace.host, trace.device, trace.marks) if len(table)]
     first = min((int(ints(table, "start").min()) for table in filled), default=0)
     last = max((int(ints(table, "end").max()) for table in filled), default=0)
-    window = Window(
+    wanted = needed(tables, len(trace.device) > 0)
+    evidence, made = side_by_side(lambda: find_evidence(trace), lambda: _tables(trace, wanted))
+    return Window(
         identity=trace.identity,
         index=index,
         span=(trace.identity.origin_ns + first, trace.identity.origin_ns + last),
@@ -76,18 +79,20 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
         device_events=len(trace.device),
         totals=totals(trace),
         setup=Setup.of(trace),
-        frames={"evidence": find_evidence(trace), "collectives": trace.collectives}
+        frames={"evidence": evidence, "collectives": trace.collectives}
         | ({"passes": timed_passes(trace)} if len(trace.collectives) else {}),
         memory=capture.of_trace(trace),
-        tables={},
+        tables=made,
         notices=trace.notices + steps.notices + _cut_notices(trace) + tuple(caveats(trace)),
     )
-    return with_tables(window, trace, tables)
 
 
 def with_tables(window: Window, trace: RankTrace, tables: Collection[str]) -> Window:
-    made = {name: TABLES[name].of_trace(trace) for name in window.lacking(tables)}
-    return replace(window, tables={**window.tables, **made})
+    return replace(window, tables={**window.tables, **_tables(trace, window.lacking(tables))})
+
+
+def _tables(trace: RankTrace, names: Collection[str]) -> dict[str, pl.DataFrame]:
+    return {name: TABLES[name].of_trace(trace) for name in names}
 
 
 def _cut_notices(trace: RankTrace) -> tuple[Notice, ...]:
