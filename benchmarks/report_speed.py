@@ -83,7 +83,9 @@ def cached(path, turns):
         "table kernels": ask("table", "kernels"),
         "table operators": ask("table", "operators"),
         "whatif": ask("whatif"),
+        "whatif --remove sync": ask("whatif", "--remove", "sync"),
         "sql": ask("sql", "SELECT class, sum(ms) FROM device GROUP BY class"),
+        "sql, another query": ask("sql", "SELECT region, max(ms) FROM device GROUP BY region"),
     }
     found = in_turns({"report": lambda: report(path), "filling": fill, **later}, turns)
     first = found["report"].seconds

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import polars as pl
 
+from stepscope.analysis import batches
 from stepscope.analysis.batches import Batches
 from stepscope.analysis.parallel.mesh import Ranks
 from stepscope.trace.schema import ProcessGroup
@@ -31,9 +32,7 @@ def with_groups(
     """
     if len(families := in_families(group.ranks for group in groups)) < 2:
         return rows
-    unnamed = pl.col("group").is_null() & pl.col("messages").is_null()
-    columns = ("serial", "rank", "start", "end", "step", "counted_step", *_CALL)
-    if (calls := rows.collect(lambda batch: batch.filter(unnamed).select(columns))).is_empty():
+    if not (calls := rows.map(_unnamed_calls)).height:
         return rows
     traced = set(rows.collect(lambda batch: batch.select("rank").unique())["rank"])
     names = {group.ranks: group.name for group in reversed(groups)}
@@ -49,24 +48,34 @@ def with_groups(
         | {"name": pl.Categorical, "ranks": pl.Categorical, "size": pl.Int64, "traced": pl.Int64},
         orient="row",
     ).unique(["rank", "family"], keep="first")
-    calls = calls.sort("start").select(
-        "serial",
-        "rank",
-        "start",
-        "end",
-        "in_forward",
+    # The calls that may be one collective go into one batch.
+    home = pl.struct("call", "step", "turn").hash() % (calls.height // batches.BATCH_ROWS + 1)
+    calls = calls.map(lambda batch: batch.with_columns(home=home)).regrouped("home")
+    chosen = members.join(_best_families(calls, members), on="family").select(
+        "rank", "call", group="name", group_ranks="ranks", group_size="size"
+    )
+
+    def named(batch: pl.DataFrame) -> pl.DataFrame:
+        found = _unnamed_calls(batch).select("serial", "rank", "call")
+        found = found.join(chosen, on=["rank", "call"]).drop("rank", "call")
+        return batch.update(found, on="serial").sort("serial")
+
+    return rows.map(named)
+
+
+def _unnamed_calls(rows: pl.DataFrame) -> pl.DataFrame:
+    """Of whole ranks. A `call` is a kind of them, and its `turn` counts those of a step."""
+    calls = rows.filter(pl.col("group").is_null(), pl.col("messages").is_null()).sort("start")
+    calls = calls.select(
+        *("serial", "rank", "start", "end", "in_forward"),
         step=pl.coalesce("step", "counted_step"),
         call=pl.struct(_CALL).hash(),
     )
-    calls = calls.with_columns(turn=pl.int_range(pl.len()).over("rank", "call", "step"))
-    options = calls.join(members, on="rank")
-    chosen = options.join(_best_families(options, calls), on=["call", "family"]).select(
-        "serial", group="name", group_ranks="ranks", group_size="size"
-    )
-    return rows.map(lambda batch: batch.update(chosen, on="serial").sort("serial"))
+    return calls.with_columns(turn=pl.int_range(pl.len()).over("rank", "call", "step"))
 
 
-def _best_families(options: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+def _scores(options: pl.DataFrame) -> pl.DataFrame:
+    """Sums, which add up across batches."""
     meetings = options.group_by("call", "family", "ranks", "step", "turn").agg(
         pl.col("axis", "in_forward").first(),
         count=pl.len(),
@@ -75,12 +84,20 @@ def _best_families(options: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
     )
     fits = pl.col("complete") & (pl.col("together") > -_CLOCK_SLACK_NS)
     likely = pl.when("in_forward").then(pl.lit("tensor")).otherwise(pl.lit("data"))
-    scores = meetings.group_by("call", "family").agg(
+    return meetings.group_by("call", "family").agg(
         fitting=pl.col("count").filter(fits).sum() + pl.col("count").filter("complete").sum(),
-        ns=pl.col("together").filter(fits).clip(0).mean().fill_null(0),
-        likely=(pl.col("axis") == likely).any(),
+        ns=pl.col("together").filter(fits).clip(0).sum(),
+        meetings=fits.sum(),
+        likely=(pl.col("axis") == likely).sum(),
     )
-    scores = scores.join(calls.group_by("call").len(), on="call")
+
+
+def _best_families(calls: Batches, members: pl.DataFrame) -> pl.DataFrame:
+    scores = calls.collect(lambda batch: _scores(batch.join(members, on="rank")))
+    scores = scores.group_by("call", "family").sum()
+    scores = scores.join(calls.sums("call", len=pl.len()), on="call").with_columns(
+        pl.col("likely") > 0, ns=(pl.col("ns") / pl.col("meetings")).fill_nan(0)
+    )
     fit = pl.col("fitting") / pl.col("len") / 2
     scores = scores.filter(fit >= fit.max().over("call") - _FIT_SLACK)
     scores = scores.filter(pl.col("ns") <= 2 * pl.col("ns").min().over("call") + _CLOCK_SLACK_NS)
