@@ -71,7 +71,7 @@ def _labelled(trace: RankTrace, side: str, first_id: int) -> pl.DataFrame:
         short_names = rewrite(trace.device["name"], short_name)
         return rows.with_columns(_classes(trace).alias("class"), short_name=short_names)
 
-    rows, regions = side_by_side(without_regions, lambda: trace.attribution)
+    rows, regions = side_by_side(len(trace.host), without_regions, lambda: trace.attribution)
     return rows.with_columns((regions.host if side == "host" else regions.device).frame())
 
 

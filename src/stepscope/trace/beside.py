@@ -7,8 +7,16 @@ from typing import TypeVar
 First = TypeVar("First")
 Second = TypeVar("Second")
 
+# On fewer, a thread gains nothing. On more, the memory for both tasks at once matters more.
+_ROWS = range(100_000, 4_000_000)
 
-def side_by_side(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+
+def side_by_side(
+    rows: int, first: Callable[[], First], second: Callable[[], Second]
+) -> tuple[First, Second]:
+    """The results of two tasks on a table of so many rows."""
+    if rows not in _ROWS:
+        return first(), second()
     with ThreadPoolExecutor(1) as beside:
         started = beside.submit(second)
         return first(), started.result()

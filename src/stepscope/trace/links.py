@@ -26,6 +26,7 @@ def link(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace:
     """
     host = _in_order(trace.host, HOST, _nesting_order(trace.host))
     parents, linked = side_by_side(
+        len(host),
         lambda: find_parents(*(ints(host, column) for column in ("thread", "start", "end"))),
         lambda: (_forward_rows(host), _launched(host, trace.device)),
     )

@@ -66,7 +66,9 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
     first = min((int(ints(table, "start").min()) for table in filled), default=0)
     last = max((int(ints(table, "end").max()) for table in filled), default=0)
     wanted = needed(tables, len(trace.device) > 0)
-    evidence, made = side_by_side(lambda: find_evidence(trace), lambda: _tables(trace, wanted))
+    evidence, made = side_by_side(
+        len(trace.host), lambda: find_evidence(trace), lambda: _tables(trace, wanted)
+    )
     return Window(
         identity=trace.identity,
         index=index,

@@ -36,22 +36,23 @@ def silent_operators(trace: Trace, opens: Ints, closes: Ints) -> Mask:
     loading = Intervals.of_rows(host, named(host, vocabulary.INPUT))
     rows = np.flatnonzero(is_operator & host["name"].is_in(names.implode()).to_numpy())
     rows = rows[~loading.holds(starts[rows])]
-    calls = pl.DataFrame(
+    stretches = np.searchsorted(ticks, starts[rows])
+    is_quiet = np.append(ticks, NEVER)[stretches] > ints(host, "end")[rows]
+    rows, stretches = rows[is_quiet], stretches[is_quiet]
+    quiet = pl.DataFrame(
         {
             "row": rows,
             "name": host["name"].gather(rows),
             "step": np.searchsorted(opens, starts[rows], side="right") - 1,
-            "stretch": np.searchsorted(ticks, starts[rows]),
-            "until": np.searchsorted(ticks, ints(host, "end")[rows], side="right"),
+            "stretch": stretches,
         }
-    ).with_columns(quiet=pl.col("stretch") == pl.col("until"))
+    )
     for stretch, (fewest, most) in suspects.items():
-        inside = pl.col("stretch") == stretch
-        always_launches = ~(pl.col("quiet") & ~inside).any().over("name")
-        found = ints(calls.filter("quiet", inside, always_launches), "row")
+        always_launches = (pl.col("stretch") == stretch).all().over("name")
+        found = ints(quiet.filter(always_launches), "row")
         silent[found] = fewest <= len(found) <= most
     if is_uneven:
-        quiet = calls.filter("quiet", pl.col("step") >= 0, pl.Series(starts[rows] < closes[-1]))
+        quiet = quiet.filter(pl.col("step") >= 0, pl.Series(starts[rows] < closes[-1]))
         silent[_in_hollow_steps(trace, quiet, opens, closes)] = True
     return silent
 
