@@ -9,6 +9,7 @@ from support.written import synchronous_job
 import stepscope
 from stepscope.analysis import batches
 from stepscope.analysis.job.matching import clocks
+from stepscope.analysis.parallel import groups
 from stepscope.store import loading
 
 EVERY_COLLECTIVE = "SELECT * EXCLUDE instance FROM collectives ORDER BY ALL"
@@ -49,6 +50,20 @@ def test_a_pipeline_with_a_slow_worker(tmp_path, monkeypatch):
     expected = answers(tmp_path)
     in_small_batches(monkeypatch, 30)
     assert answers(tmp_path) == expected
+
+
+def test_the_groups_of_collectives_that_name_none(tmp_path, monkeypatch):
+    def forward_ms(step, replica, stage, microbatch):
+        return 100 + 40 * replica
+
+    Simulated(1, 4, replicas=3, tensor=2, forward_ms=forward_ms, grouped=False).write(tmp_path)
+    expected, sizes, scores = answers(tmp_path), [], groups._scores
+    in_small_batches(monkeypatch, 30)
+    monkeypatch.setattr(groups, "_scores", lambda rows: sizes.append(len(rows)) or scores(rows))
+    assert answers(tmp_path) == expected
+    assert max(sizes) < sum(sizes) / 2
+    query = "SELECT process_group, count(*) FROM collectives WHERE rank = 3 GROUP BY 1 ORDER BY 1"
+    assert stepscope.load(tmp_path).sql(query).rows() == [("dp1", 3), ("tp2", 24)]
 
 
 @pytest.mark.parametrize("case", ["torch/dlrm-8-ranks", "xplane/jax-8-gpus"])

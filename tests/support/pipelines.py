@@ -29,6 +29,7 @@ class Simulated:
     input_ms: dict = field(default_factory=dict)  # by rank
     peers: str | None = "arguments"  # or "ranges": where the trace names a message's peer
     named: bool = True  # the process groups have descriptions
+    grouped: bool = True  # a collective names its process group
     clocks: dict = field(default_factory=dict)
     untraced: tuple = ()
 
@@ -162,12 +163,14 @@ class Simulated:
         elif kind in groups:
             metadata = {
                 "Collective name": "allreduce",
-                "In msg nelems": 1 << 20,
+                "In msg nelems": 1 << (20 if self.grouped or kind == "tp" else 21),
                 "dtype": "Float",
                 "Process Group Name": f"{kind}{groups[kind][0]}",
                 "Process Group Ranks": json.dumps(groups[kind]),
                 "Group size": len(groups[kind]),
             }
+            if not self.grouped:
+                metadata = {key: metadata[key] for key in list(metadata)[:3]}
             trace.kernel(at, start, end - start, ALL_REDUCE, stream=21, args=metadata)
         else:
             trace.operator({"backward": BACKWARD}.get(kind, "aten::mm"), at, CALL / 2)

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, Self
 
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.events import Args, Event
 from stepscope.trace.intervals import Ints
 
 
@@ -42,6 +43,10 @@ class Decoded:
     def __init__(self, events: list[Event]) -> None:
         self._events = events
 
+    @cached_property
+    def _args(self) -> list[Args]:
+        return [event.args for event in self._events]
+
     def __len__(self) -> int:
         return len(self._events)
 
@@ -55,14 +60,17 @@ class Decoded:
         return list(map(key, self._events))
 
     def has(self, field: str) -> bool:
-        return any(map(attrgetter(field), self._events))
+        return any(self._values(field))
 
     def texts(self, field: str) -> list[Any]:
-        values = self.each(attrgetter(field))
-        return values if field == "name" else as_texts(values)
+        return self._values(field) if field == "name" else as_texts(self._values(field))
 
     def numbers(self, field: str) -> list[Any]:
-        return self.each(attrgetter(field))
+        return self._values(field)
+
+    def _values(self, field: str) -> list[Any]:
+        owner, _, name = field.rpartition(".")
+        return list(map(attrgetter(name), self._args if owner else self._events))
 
     def times(self) -> list[Raw]:
         return [event.ts for event in self._events]

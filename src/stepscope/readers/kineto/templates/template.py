@@ -1,6 +1,7 @@
 """What one event's text says of all that differ from it only in their digits."""
 
 import re
+import struct
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +16,8 @@ COMMA = re.compile(rb"\s*,\s*(?=\{)")  # before an event
 # The forms of a value. A constant has no digit, and a number no exponent and not too many digits.
 ABSENT, CONSTANT, NUMBER, NEGATIVE, OTHER = range(5)
 PLACE = np.dtype([(n, np.int32) for n in ("form", "start", "end", "point", "whole", "decimals")])
+_pack = struct.Struct("6i").pack
+_NOWHERE, _ANYWHERE = (_pack(form, 0, 0, 0, 0, 0) for form in (ABSENT, CONSTANT))
 _NUMBER = re.compile(rb"(-?)(\d{1,%d})(?:\.(\d{1,%d}))?" % (MOST_WHOLE, MOST_DECIMALS))
 _DIGIT = re.compile(rb"\d")
 
@@ -24,7 +27,7 @@ class Template(NamedTuple):
     places: bytes  # a `PLACE` for each of the `FIELDS`
 
 
-def _undecoded(struct: type[Struct], **nested: Struct) -> type[Struct]:
+def _undecoded(record: type[Struct], **nested: Struct) -> type[Struct]:
     """The same fields, each as the stretch of the text that holds it."""
     fields = [
         (
@@ -32,9 +35,9 @@ def _undecoded(struct: type[Struct], **nested: Struct) -> type[Struct]:
             type(default := nested.get(field.name, Raw(b""))),
             msgspec.field(default=default, name=field.encode_name),
         )
-        for field in msgspec.structs.fields(struct)
+        for field in msgspec.structs.fields(record)
     ]
-    return msgspec.defstruct(struct.__name__, fields, frozen=True)
+    return msgspec.defstruct(record.__name__, fields, frozen=True)
 
 
 _decode = msgspec.json.Decoder(Event).decode
@@ -55,23 +58,24 @@ def template_of(text: bytes) -> Template | None:
         example, (*own, args) = _decode(event), msgspec.structs.astuple(_locate(event))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    places, base = np.zeros(len(FIELDS), PLACE), _address(text)
-    for index, value in enumerate([*own, *msgspec.structs.astuple(args)]):
-        if value:
-            places[index] = _place(value, _address(value) - base)
+    base = _address(text)
+    places = [_place(v, base) if v else _NOWHERE for v in (*own, *msgspec.structs.astuple(args))]
     # These say what kind of event it is, which must be the same for the whole template.
-    for field in ("ph",) if example.ph in FLOW_PHASES else ("ph", "cat"):
-        if places[FIELDS[field]]["form"] > CONSTANT:
-            return None
-    return Template(example, places.tobytes())
+    kind = ("ph",) if example.ph in FLOW_PHASES else ("ph", "cat")
+    if any(places[FIELDS[field]] not in (_NOWHERE, _ANYWHERE) for field in kind):
+        return None
+    return Template(example, b"".join(places))
 
 
-def _place(value: Raw, start: int) -> tuple[int, ...]:
+def _place(value: Raw, base: int) -> bytes:
+    if not _DIGIT.search(value):
+        return _ANYWHERE
+    start = _address(value) - base
     end = start + len(value)
-    if number := _NUMBER.fullmatch(value):
-        sign, whole, decimals = map(len, number.groups(b""))
-        return NEGATIVE if sign else NUMBER, start, end, start + sign + whole, whole, decimals
-    return OTHER if _DIGIT.search(value) else CONSTANT, start, end, 0, 0, 0
+    if not (number := _NUMBER.fullmatch(value)):
+        return _pack(OTHER, start, end, 0, 0, 0)
+    sign, whole, decimals = map(len, number.groups(b""))
+    return _pack(NEGATIVE if sign else NUMBER, start, end, start + sign + whole, whole, decimals)
 
 
 def _address(buffer: bytes | Raw) -> int:

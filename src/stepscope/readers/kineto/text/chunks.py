@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from itertools import chain, cycle
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,48 +22,65 @@ _AHEAD = 2  # chunks
 BOUNDARY = re.compile(rb'\}(?=\s*,\s*\{\s*")')
 
 
+class _Chunk(NamedTuple):
+    text: Bytes  # between margins
+    matched: Matched | None
+
+
 class Chunks:
     """Iterates over the text in blocks. The reader may take a chunk's events in place of those."""
 
     def __init__(self, source: Source, reading: Executor, matching: Executor) -> None:
-        self._texts, self._matcher = _cut(source), Matcher()
-        self._reading, self._matching = reading, matching
-        self._blocks = _blocks(next(self._texts))  # the first has more than events
-        self._ahead = deque(self._ask() for _ in range(_AHEAD))
+        self._reading, self._matching, self._matcher = reading, matching, Matcher()
+        # Filling new memory takes twice as long. What is left of a chunk may be twice its size.
+        size = 3 * (CHUNK_BYTES + _READ_BYTES)
+        buffers = cycle(np.empty(size, np.uint8) for _ in range(_AHEAD + 1))
+        blocks = source.blocks(min(CHUNK_BYTES, _READ_BYTES))
+        text, is_large = _filled(next(buffers), b"", blocks)
+        self._ahead: deque[Future[_Chunk | None]] = deque()
+        if is_large:  # the first chunk is not just events, so it is kept short
+            text, rest = _parted(text, min(BLOCK_BYTES, CHUNK_BYTES // 4))
+            self._texts = _cut(rest, buffers, blocks)
+            self._ahead.extend(self._ask() for _ in range(_AHEAD))
+        self._blocks = _blocks(text)
 
     @property
     def is_between(self) -> bool:
         return not self._blocks
 
     def __iter__(self) -> Iterator[bytes]:
-        while True:
-            while not self._blocks:
-                if (text := self._advance()[0]) is None:
-                    return
-                self._blocks = _blocks(text)
-            yield self._blocks.popleft()
+        while self._blocks or self._next():
+            if self._blocks:
+                yield self._blocks.popleft()
+            else:
+                self._blocks = _blocks(self._advance().text)
 
     def take_events(self) -> Grouped | None:
-        """The chunk that begins here, if it is nothing but valid events."""
-        if not self.is_between or not (matched := self._ahead[0].result()[1]):
+        """Those of the chunk that begins here, if it is nothing but valid events."""
+        if not ((chunk := self._next()) and chunk.matched):
             return None
         try:
-            events = grouped(matched)
+            events = grouped(chunk.matched)
         except UndecodableError:
             return None
         self._advance()
-        return events._replace(repaired=matched.repaired)
+        return events._replace(repaired=chunk.matched.repaired)
 
-    def _advance(self) -> tuple[Bytes | None, Matched | None]:
+    def _next(self) -> _Chunk | None:
+        return self._ahead[0].result() if self._ahead else None
+
+    def _advance(self) -> _Chunk:
         self._ahead.append(self._ask())
-        return self._ahead.popleft().result()
+        chunk = self._ahead.popleft().result()
+        assert chunk
+        return chunk
 
-    def _ask(self) -> Future[tuple[Bytes | None, Matched | None]]:
+    def _ask(self) -> Future[_Chunk | None]:
         read = self._reading.submit(next, self._texts, None)
 
-        def match() -> tuple[Bytes | None, Matched | None]:
+        def match() -> _Chunk | None:
             text = read.result()
-            return text, None if text is None else self._matcher.match(text)
+            return None if text is None else _Chunk(text, self._matcher.match(text))
 
         return self._matching.submit(match)
 
@@ -74,22 +92,15 @@ def last_boundary(text: bytes | memoryview) -> int | None:
     return None
 
 
-def _cut(source: Source) -> Iterator[Bytes]:
-    """A small file is one chunk. Of others the first and last are short: they are never matched."""
-    blocks = source.blocks(min(CHUNK_BYTES, _READ_BYTES))
-    # Filling new memory takes twice as long. What is left of a chunk may be twice its size.
-    size = 3 * (CHUNK_BYTES + _READ_BYTES)
-    buffers = cycle(np.empty(size, np.uint8) for _ in range(_AHEAD + 1))
-    text, has_more = _filled(next(buffers), b"", blocks)
-    if has_more:
-        chunk, text = _parted(text, min(BLOCK_BYTES, CHUNK_BYTES // 4))
+def _cut(text: Bytes, buffers: Iterator[Bytes], blocks: Iterator[bytes]) -> Iterator[Bytes]:
+    """The text and the blocks after it. The last chunk is only what follows the last boundary."""
+    has_more = True
+    while True:
+        chunk, text = _parted(text, len(text))
         yield chunk
-        while True:
-            chunk, text = _parted(text, len(text))
-            yield chunk
-            if not has_more:
-                break
-            text, has_more = _filled(next(buffers), text[MARGIN:-MARGIN].tobytes(), blocks)
+        if not has_more:
+            break
+        text, has_more = _filled(next(buffers), text[MARGIN:-MARGIN].tobytes(), blocks)
     yield text
 
 
