@@ -97,17 +97,26 @@ def test_rare_events_among_usual_ones(tmp_path):
 )
 def test_any_layout_is_matched(tmp_path, layout):
     path = saved(tmp_path, json.dumps(json.loads(TEXT), **layout).encode())
-    assert read_both_ways(path, 20_000) > 0.85 * EVENTS
+    assert read_both_ways(path, 20_000) > 0.95 * EVENTS
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [(b'"ProfilerStep#', b'"a "step" #'), (b'"stream": 20', b'"Description": , "stream": 20')],
+    ("old", "new", "faults"),
+    [
+        (b'"ProfilerStep#', b'"a "step" #', 1),
+        (b'"ProfilerStep#', b'"f("a", "b") #', 1),
+        (b'"ProfilerStep#', '"é", "b #'.encode(), 1),
+        (b'"ProfilerStep#', b'"C:\\Users\\a.py\xff\t#', 1),
+        (b'"stream": 20', b'"Description": , "stream": 20', 1),
+        (b'"tid"', b'"a": -Infinity, "b": "\\x", "c":, "tid"', 3),
+    ],
 )
-def test_a_writers_usual_faults_are_repaired_and_counted(tmp_path, old, new):
+def test_a_writers_usual_faults_are_repaired_and_counted(tmp_path, old, new, faults):
     path = saved(tmp_path, TEXT.replace(old, new))
-    assert read_both_ways(path, 20_000) > 0.85 * EVENTS
-    assert [each.count for each in kineto.read(path)[0].notices] == [TEXT.count(old)]
+    assert read_both_ways(path, 20_000) > 0.95 * EVENTS
+    with in_chunks(20_000):
+        (notice,) = kineto.read(path)[0].notices
+    assert notice.count == pytest.approx(faults * TEXT.count(old), abs=faults - 1)
 
 
 def test_a_name_that_looks_like_the_end_of_an_event(tmp_path):

@@ -5,9 +5,10 @@ Most are typed `Any`: users can put anything in `args`, and that must not cost t
 
 from typing import Any
 
-from msgspec import Raw, Struct, field
+from msgspec import DecodeError, Raw, Struct, field
 
 NO_NUMBER = -(1 << 63)  # unlike None, it can be packed with the numbers
+UNDECODABLE = (DecodeError, UnicodeDecodeError)
 _ABSENT = Raw(b"")
 
 

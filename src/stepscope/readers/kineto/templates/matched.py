@@ -1,6 +1,7 @@
 """A batch of events that are still text, each known by its template."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -11,7 +12,7 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from stepscope.readers.kineto.batches import Coded, Values, as_texts
-from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.events import UNDECODABLE, Event
 from stepscope.readers.kineto.templates import slices
 from stepscope.readers.kineto.templates.template import (
     ABSENT,
@@ -21,6 +22,7 @@ from stepscope.readers.kineto.templates.template import (
     NUMBER,
     OTHER,
 )
+from stepscope.readers.kineto.text.repair import valid_string
 from stepscope.trace.intervals import Ints
 
 _SCALE = 10**slices.MOST_DECIMALS
@@ -40,7 +42,7 @@ class Matched:
     codes: Ints  # of each event's template
     examples: list[Event]  # by template
     places: NDArray[Any]  # by template and field
-    repaired: int = 0  # faults that the file's text had
+    repaired: int = 0  # faults in the text
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -117,12 +119,22 @@ class Matched:
         bounds = np.column_stack([starts + places[n].take(codes[rows]) for n in ("start", "end")])
         firsts, found = slices.factorised(slices.hashes(self.text, bounds.ravel(), step=2))
         codes[rows] = found + len(values)
-        text = self.text.data
-        distinct = b"[%s]" % b",".join([text[start:end] for start, end in bounds[firsts].tolist()])
-        try:
-            values += msgspec.json.decode(
-                distinct, type=list[Raw] if isinstance(values[0], Raw) else list
-            )
-        except msgspec.DecodeError:
-            raise UndecodableError from None
-        return Coded(values, codes)
+        data = self.text.data
+        distinct = [bytes(data[start:end]) for start, end in bounds[firsts].tolist()]
+        return Coded(values + _decoded(distinct, isinstance(values[0], Raw)), codes)
+
+
+def _decoded(values: list[bytes], as_raw: bool) -> list[Any]:
+    def decode(texts: Iterable[bytes]) -> list[Any]:
+        listed = b"[%s]" % b",".join(texts)
+        decoded: list[Any] = msgspec.json.decode(listed, type=list[Raw] if as_raw else list)
+        if len(decoded) != len(values):  # bare quotes split a string
+            raise msgspec.DecodeError
+        return decoded
+
+    with suppress(*UNDECODABLE):
+        return decode(values)
+    try:
+        return decode((v.startswith(b'"') and valid_string(v[1:-1])) or v for v in values)
+    except UNDECODABLE:
+        raise UndecodableError from None

@@ -6,11 +6,9 @@ from stepscope.readers.kineto.templates import slices
 from stepscope.readers.kineto.templates.matched import Matched
 from stepscope.readers.kineto.templates.slices import MARGIN, WORD, Bytes
 from stepscope.readers.kineto.templates.template import COMMA, PLACE, Template, template_of
-from stepscope.readers.kineto.text.repair import repair_common_faults
 from stepscope.trace.intervals import Ints
 
 MOST_TEMPLATES = 50_000  # real traces have a few thousand; past this, they save no time
-_MOST_FAULTY = 0.2  # of the events; it is quicker to repair more of them all at once
 _NINES = np.full(1 << 14, 9, np.uint8)  # NumPy is several times slower with a scalar
 
 
@@ -21,7 +19,7 @@ class Matcher:
         self._templates: dict[int, Template | None] = {}
         self._scratch = np.empty(0, np.uint8)
 
-    def match(self, text: Bytes, repaired: int = 0) -> Matched | None:
+    def match(self, text: Bytes) -> Matched | None:
         """None unless all between the margins is events, each after a comma."""
         comma = COMMA.match(text[MARGIN:-MARGIN].data)
         if not comma or len(self._templates) > MOST_TEMPLATES:
@@ -30,15 +28,12 @@ class Matcher:
             self._scratch = np.empty(3 * len(text) + len(_NINES), np.uint8)
         bounds = self._bounds(text, comma[0])
         templates, codes = self._templates_of(text, bounds)
-        if len(valid := list(filter(None, templates))) == len(templates):
-            examples, places = zip(*valid, strict=True)
-            by_field = np.frombuffer(b"".join(places), PLACE).reshape(len(valid), -1)
-            return Matched(text, bounds[:-1], codes, list(examples), by_field, repaired)
-        rows = np.flatnonzero(np.array([each is None for each in templates])[codes])
-        if repaired or np.diff(bounds)[rows].sum() > _MOST_FAULTY * len(text):
+        if len(valid := list(filter(None, templates))) < len(templates):
             return None
-        text, repaired = _repaired(text, bounds[rows], bounds[rows + 1])
-        return self.match(text, repaired) if repaired else None
+        examples, places, faults = zip(*valid, strict=True)
+        by_field = np.frombuffer(b"".join(places), PLACE).reshape(len(valid), -1)
+        repaired = int(np.take(faults, codes).sum()) if any(faults) else 0
+        return Matched(text, bounds[:-1], codes, list(examples), by_field, repaired)
 
     def _templates_of(self, text: Bytes, bounds: Ints) -> tuple[list[Template | None], Ints]:
         """The distinct ones, and the place of each event's among them."""
@@ -62,14 +57,3 @@ class Matcher:
         found = slices.words(text, ends - 1)[:, 0] & np.uint64((1 << 8 * len(gap)) - 1)
         inner = ends[found == int.from_bytes(gap, "little")]
         return np.hstack([MARGIN, inner, len(text) - MARGIN])
-
-
-def _repaired(text: Bytes, starts: Ints, ends: Ints) -> tuple[Bytes, int]:
-    """With the common faults taken out of those events, and how many there were."""
-    pieces: list[bytes | memoryview] = []
-    data, done, total = text.data, 0, 0
-    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-        event, faults = repair_common_faults(b"%s]" % data[start:end])
-        pieces += [data[done:start], event[:-1]]
-        done, total = end, total + faults
-    return np.frombuffer(b"".join([*pieces, data[done:]]), np.uint8), total

@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from stepscope.readers.kineto.events import Args, Event
+from stepscope.readers.kineto.events import UNDECODABLE, Args, Event
 from stepscope.readers.kineto.groups import FLOW_PHASES
 from stepscope.readers.kineto.templates.slices import MOST_DECIMALS, MOST_WHOLE
+from stepscope.readers.kineto.text.repair import Edit, repair_common_faults
 
 COMMA = re.compile(rb"\s*,\s*(?=\{)")  # before an event
 # The forms of a value. A constant has no digit, and a number no exponent and not too many digits.
@@ -25,6 +26,7 @@ _DIGIT = re.compile(rb"\d")
 class Template(NamedTuple):
     example: Event
     places: bytes  # a `PLACE` for each of the `FIELDS`
+    faults: int  # in its text, which the example has had repaired
 
 
 def _undecoded(record: type[Struct], **nested: Struct) -> type[Struct]:
@@ -50,28 +52,38 @@ FIELDS = {
 
 
 def template_of(text: bytes) -> Template | None:
-    """Of one valid event with the comma before it; None for any other text."""
+    """Of one event with the comma before it, and none but common faults; else None."""
     if not (comma := COMMA.match(text)):
         return None
-    event = memoryview(text)[comma.end() :]
+    if template := _of_valid(text, comma.end(), []):
+        return template
+    repaired, edits = repair_common_faults(text + b"]")
+    return _of_valid(repaired[:-1], comma.end(), edits)
+
+
+def _of_valid(text: bytes, start: int, edits: list[Edit]) -> Template | None:
+    event, base = memoryview(text)[start:], _address(text)
     try:
         example, (*own, args) = _decode(event), msgspec.structs.astuple(_locate(event))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except (*UNDECODABLE, RecursionError):
         return None
-    base = _address(text)
-    places = [_place(v, base) if v else _NOWHERE for v in (*own, *msgspec.structs.astuple(args))]
+    values = (*own, *msgspec.structs.astuple(args))
+    places = [_place(value, base, edits) if value else _NOWHERE for value in values]
     # These say what kind of event it is, which must be the same for the whole template.
     kind = ("ph",) if example.ph in FLOW_PHASES else ("ph", "cat")
     if any(places[FIELDS[field]] not in (_NOWHERE, _ANYWHERE) for field in kind):
         return None
-    return Template(example, b"".join(places))
+    return Template(example, b"".join(places), len(edits))
 
 
-def _place(value: Raw, base: int) -> bytes:
+def _place(value: Raw, base: int, edits: list[Edit]) -> bytes:
     if not _DIGIT.search(value):
         return _ANYWHERE
     start = _address(value) - base
     end = start + len(value)
+    for edit in edits:  # back to where it stands in the file
+        reach, growth = edit.start + len(edit.value), len(edit.value) - (edit.end - edit.start)
+        start, end = start - growth * (start >= reach), end - growth * (end >= reach)
     if not (number := _NUMBER.fullmatch(value)):
         return _pack(OTHER, start, end, 0, 0, 0)
     sign, whole, decimals = map(len, number.groups(b""))

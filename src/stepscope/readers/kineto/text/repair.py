@@ -3,6 +3,7 @@
 import json
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 MAX_DEPTH = 500
 
@@ -48,22 +49,28 @@ class UnfinishedError(Exception):
     """The text ends inside the value."""
 
 
-def repair_common_faults(events: bytes) -> tuple[bytes, int]:
-    """One quick pass over many events, since a writer repeats its faults. Also how many it met."""
-    count = 0
+class Edit(NamedTuple):
+    start: int
+    end: int
+    value: bytes  # that takes the place of what is between
 
-    def repaired(fault: re.Match[bytes]) -> bytes:
-        nonlocal count
-        text = _valid_string(fault[fault.lastgroup]) if fault.lastgroup else b"null"
-        count += text is not None
-        return b'":' + text if text else fault[0]
 
-    return _FAULT.sub(repaired, events), count
+def repair_common_faults(events: bytes) -> tuple[bytes, list[Edit]]:
+    """One quick pass over a list of events, since a writer repeats its faults."""
+    pieces, edits, done = [], [], 0
+    for fault in _FAULT.finditer(events):
+        start, value = fault.start() + len(b'":'), b"null"
+        if body := fault.lastgroup:
+            start, value = fault.start(body) - 1, valid_string(fault[body]) or b""
+        if value:
+            pieces += [events[done:start], value]
+            edits.append(Edit(start, done := fault.end(), value))
+    return b"".join([*pieces, events[done:]]), edits
 
 
 @lru_cache(maxsize=1024)
-def _valid_string(body: bytes) -> bytes | None:
-    """None if it is valid already."""
+def valid_string(body: bytes) -> bytes | None:
+    """With its quotes; None if it is valid already."""
     try:
         json.loads(f'"{body.decode()}"')
     except ValueError:

@@ -8,7 +8,7 @@ import msgspec
 
 from stepscope.common.errors import ForeignFileError, InputError
 from stepscope.readers.kineto.batches import Decoded
-from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.events import UNDECODABLE, Event
 from stepscope.readers.kineto.groups import Grouped, grouped
 from stepscope.readers.kineto.text.chunks import BOUNDARY, Chunks, last_boundary
 from stepscope.readers.kineto.text.repair import (
@@ -39,7 +39,6 @@ _PROPERTIES = (
 )
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
-_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError)
 
 
 class EventStream:
@@ -131,27 +130,27 @@ class EventStream:
             return None
         if not self._text:
             return self._chunks.take_events()
-        try:
-            events = _decode_events(b"[%s]" % self._text[self._skip(0) :])
-        except _UNDECODABLE:
-            return None
-        self._text = b""
-        return grouped(Decoded(events))
+        events = self._events_until(len(self._text))
+        return None if events is None else grouped(Decoded(events))
 
     def _quick_batch(self) -> list[Event]:
-        if (end := last_boundary(text := self._text)) is None:
-            return self._careful_batch(final=False)
-        batch = b"".join((b"[", memoryview(text)[self._skip(0) : end], b"]"))
+        end = last_boundary(self._text)
+        events = None if end is None else self._events_until(end)
+        return self._careful_batch(final=False) if events is None else events
+
+    def _events_until(self, end: int) -> list[Event] | None:
+        """Takes that much of the text, if it is whole events with none but common faults."""
+        batch = b"".join((b"[", memoryview(self._text)[self._skip(0) : end], b"]"))
         try:
             events = _decode_events(batch)
-        except _UNDECODABLE:
-            batch, faults = repair_common_faults(batch)
+        except UNDECODABLE:
+            batch, edits = repair_common_faults(batch)
             try:
                 events = _decode_events(batch)
-            except _UNDECODABLE:
-                return self._careful_batch(final=False)
-            self.repaired += faults
-        self._text = text[end:]
+            except UNDECODABLE:
+                return None
+            self.repaired += len(edits)
+        self._text = self._text[end:]
         return events
 
     def _careful_batch(self, final: bool) -> list[Event]:
@@ -169,7 +168,7 @@ class EventStream:
             end = boundary.end() if boundary else len(text)
             try:
                 events.append(_decode_event(text[start:end]))
-            except _UNDECODABLE:
+            except UNDECODABLE:
                 try:
                     end = self._salvage(start, end, events, final)
                 except UnfinishedError:
@@ -194,7 +193,7 @@ class EventStream:
             return self._give_up(likely_end)
         if has_all and size == len(text) and not final:
             raise UnfinishedError
-        with suppress(*_UNDECODABLE):  # a string in it only looked like its end
+        with suppress(*UNDECODABLE):  # a string in it only looked like its end
             events.append(_decode_event(text[:size]))
             return start + size
         try:
@@ -245,6 +244,6 @@ class EventStream:
 def _is_json(text: bytes) -> bool:
     try:
         msgspec.json.decode(text)
-    except _UNDECODABLE:
+    except UNDECODABLE:
         return False
     return True
