@@ -7,6 +7,7 @@ device.launch  the api call that launched this work
 
 import re
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -96,7 +97,7 @@ def _forward_rows(host: pl.DataFrame) -> Ints:
     )
     makers = numbered.filter(~pl.col("backward")).select("sequence", "thread", "start", maker="row")
     nodes = numbered.filter("backward").select("row", "sequence", "start", "forward_thread")
-    forward = np.full(len(host), -1)
+    forward = cast(Ints, np.full(len(host), -1, np.int32))  # few rows have one, so keep it small
     if makers.is_empty() or nodes.is_empty():
         return forward
     # Each thread counts for itself. Torch's id of a thread stands for the one that fits it best.
