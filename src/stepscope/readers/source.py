@@ -41,21 +41,20 @@ class Source:
     def __init__(self, path: Path, progress: Progress | None = None) -> None:
         self.path = path
         self.damage: str | None = None
-        self.position = 0  # in the file, after the latest block
-        self.progress = progress
+        self._progress = progress
         self._looked_ahead = False
 
     def __iter__(self) -> Iterator[bytes]:
         return self.blocks(BLOCK_BYTES)
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        total = 0
+        total = reported = 0
         for block, position in self._blocks(0, size):
             total += len(block)
             self._check_size(total, position)
-            if self.progress:
-                self.progress(position - self.position)
-            self.position = position
+            if self._progress:
+                self._progress(position - reported)
+            reported = position
             yield block
         if self.damage:  # a read that fails loses what it had unpacked, so repeat it in crumbs
             yield b"".join(crumb for crumb, _ in self._blocks(total, _CRUMB_BYTES))

@@ -13,7 +13,7 @@ from stepscope.analysis.diff.document import Diff
 from stepscope.analysis.diff.sides import LISTINGS
 from stepscope.analysis.documents.report import Report, full_report
 from stepscope.analysis.documents.utilisation import FlopOptions
-from stepscope.analysis.documents.whatif import whatif_document
+from stepscope.analysis.documents.whatif import predict
 from stepscope.analysis.job import meter
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
@@ -41,7 +41,7 @@ def report_content(run: LoadedJob, report: Report, room: float) -> PageData:
     job, replay, texts = run.job, run.quick_replay, Texts(room)
     tables = {name: _table(run, name) for name in _TABLES}
     texts.add_kernels(tables["kernels"].get_column("name", default=pl.Series()))
-    whatif = whatif_document(job, replay, Change()) if replay else None
+    whatif = predict(run, Change()) if replay else None
     later = later_capture(run, report.findings)
     share = room / 2 if later else room
     content = {

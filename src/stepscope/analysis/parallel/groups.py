@@ -10,7 +10,9 @@ from stepscope.analysis.batches import Batches
 from stepscope.analysis.parallel.mesh import Ranks
 from stepscope.trace.schema import ProcessGroup
 
-_CALL = ("collective", "shapes", "elements", "in_forward")  # alike calls run in alike groups
+_IS_UNNAMED = pl.col("group").is_null() & pl.col("messages").is_null()
+# Alike calls run in alike groups.
+_CALL = pl.struct("collective", "shapes", "elements", "in_forward").hash()
 _CLOCK_SLACK_NS = 1_000_000
 _FIT_SLACK = 0.1
 
@@ -56,7 +58,7 @@ def with_groups(
     )
 
     def named(batch: pl.DataFrame) -> pl.DataFrame:
-        found = _unnamed_calls(batch).select("serial", "rank", "call")
+        found = batch.filter(_IS_UNNAMED).select("serial", "rank", call=_CALL)
         found = found.join(chosen, on=["rank", "call"]).drop("rank", "call")
         return batch.update(found, on="serial").sort("serial")
 
@@ -65,11 +67,11 @@ def with_groups(
 
 def _unnamed_calls(rows: pl.DataFrame) -> pl.DataFrame:
     """Of whole ranks. A `call` is a kind of them, and its `turn` counts those of a step."""
-    calls = rows.filter(pl.col("group").is_null(), pl.col("messages").is_null()).sort("start")
+    calls = rows.filter(_IS_UNNAMED).sort("start")
     calls = calls.select(
         *("serial", "rank", "start", "end", "in_forward"),
         step=pl.coalesce("step", "counted_step"),
-        call=pl.struct(_CALL).hash(),
+        call=_CALL,
     )
     return calls.with_columns(turn=pl.int_range(pl.len()).over("rank", "call", "step"))
 

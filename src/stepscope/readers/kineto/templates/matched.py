@@ -67,8 +67,10 @@ class Matched:
         return Coded(list(map(key, self.examples)), self.codes)
 
     def has(self, field: str) -> bool:
-        places = self._places(field)
-        return bool(places["form"].any()) and any(self._coded(field).distinct)
+        """An example nearly always tells, which spares decoding the column twice."""
+        if not self._places(field)["form"].any():
+            return False
+        return any(map(attrgetter(field), self.examples)) or any(self._coded(field).distinct)
 
     def texts(self, field: str) -> Coded:
         distinct, codes = self._coded(field)

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stepscope.trace.intervals import Ints
+from stepscope.trace.intervals import Ints, distinct
 
 Bytes = NDArray[np.uint8]
 WORD = 8
@@ -50,19 +50,18 @@ def numbers(
     return joined, parts[-1] if len(masks) > before else None
 
 
-def hashes(text: Bytes, bounds: Ints, step: int = 1) -> NDArray[np.uint64]:
+def hashes(text: Bytes, bounds: Ints, step: int = 1) -> Ints:
     """Of each `step`th slice between the bounds. Arrow lets Polars see them without a copy."""
     import nanoarrow  # small files need not wait for it
 
     buffers: list[Any] = [None, bounds, text]
     slices = nanoarrow.c_array_from_buffers(nanoarrow.large_binary(), len(bounds) - 1, buffers)
-    return pl.Series(slices).gather_every(step).hash().to_numpy()
+    return pl.Series(slices).gather_every(step).hash().to_numpy().view(np.int64)
 
 
-def factorised(keys: NDArray[np.uint64]) -> tuple[Ints, Ints]:
+def factorised(keys: Ints) -> tuple[Ints, Ints]:
     """A row of each distinct key, and for every row the place of its key among those."""
-    ordered = np.sort(keys)
-    distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]]
-    codes, rows = np.searchsorted(distinct, keys), np.empty(len(distinct), np.int64)
+    ordered = distinct(keys)
+    codes, rows = np.searchsorted(ordered, keys), np.empty(len(ordered), np.int64)
     rows[codes] = np.arange(len(keys))
     return rows, codes

@@ -46,7 +46,8 @@ class Chunks:
 
     @property
     def is_between(self) -> bool:
-        return not self._blocks
+        """Between two chunks, and so never in a small file."""
+        return bool(self._ahead) and not self._blocks
 
     def __iter__(self) -> Iterator[bytes]:
         while self._blocks or self._next():

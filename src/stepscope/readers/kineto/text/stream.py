@@ -25,7 +25,7 @@ _MOST_SKIPPED = 100  # and one more for each thousand events that were read
 BOM = b"\xef\xbb\xbf"
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-BARE_ARRAY = re.compile(rb"\s*(?:%s)?\s*\[" % BOM)
+_BARE_ARRAY = re.compile(rb"\s*(?:%s)?\s*\[" % BOM)
 # What ends one document and opens the next; in valid JSON there would be a comma between them.
 _NEXT_DOCUMENT = re.compile(rb'(?:\}|\A)(?=\s*(?:%s)?\s*(?:\[\s*)?\{\s*")' % BOM)
 _SEPARATOR = re.compile(rb"[\s,]*")
@@ -95,7 +95,7 @@ class EventStream:
     def _read_head(self) -> bytes | None:
         """Skips to the first event, and returns what preceded it: None for a bare array."""
         while len(self._text) <= MAX_EVENT_BYTES:
-            bare = BARE_ARRAY.match(self._text)
+            bare = _BARE_ARRAY.match(self._text)
             if opening := bare or _EVENTS_KEY.search(self._text):
                 head, self._text = self._text[: opening.end()], self._text[opening.end() :]
                 return None if bare else head.lstrip().removeprefix(BOM)
@@ -115,7 +115,7 @@ class EventStream:
             rest = self._text if self.events_ended else b""
             gap = _NEXT_DOCUMENT.search(rest)
             self.has_next_document = gap is not None and bool(
-                BARE_ARRAY.match(rest, gap.end()) or _EVENTS_KEY.search(rest, gap.end())
+                _BARE_ARRAY.match(rest, gap.end()) or _EVENTS_KEY.search(rest, gap.end())
             )
             if gap and self.has_next_document:
                 self._text = rest[gap.end() :]
