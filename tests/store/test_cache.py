@@ -165,10 +165,10 @@ def test_a_full_disk_changes_no_result_and_leaves_nothing_behind(trace, kept, cl
     def small_files():
         import resource
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
 
     limited = cli("report", trace, "--json", preexec_fn=small_files).stdout
-    assert all(".answer-" in i.name and i.suffix == ".zip" for i in kept.iterdir())  # these fit
+    assert list(kept.iterdir()) == []
     assert limited == cli("report", trace, "--json").stdout
 
 

@@ -4,11 +4,12 @@ import gzip
 import json
 
 import pytest
-from support.chunked import read_both_ways
+from support.chunked import in_chunks, read_both_ways
 from support.loops import gpu_loop, rows, warning
 from support.written import ALL_REDUCE, EPOCH_US, Written, figures, finding, kinds
 
 import stepscope
+from stepscope.readers import kineto
 
 
 def loaded(folder, document, name="trace.json"):
@@ -109,6 +110,9 @@ def test_traces_that_were_concatenated(tmp_path, join):
     assert finding(report, "straggler")["ranks"] == [1]
     assert kinds(report["warnings"]) == ["concatenated"]
     assert read_both_ways(path, 2000) > 100
+    with in_chunks(2000):
+        found = kineto.read(path)
+    assert [(each.identity.rank, len(each.device)) for each in found] == [(0, 45), (1, 45)]
 
 
 @pytest.mark.parametrize(

@@ -260,6 +260,32 @@ def test_any_damage_gives_traces_or_an_input_error(tmp_path_factory, edits):
         assert 0 < len(trace.host) <= 16
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        *LAYOUTS.values(),
+        *FAULTS.values(),
+        TEXT[:-900],
+        json.dumps(DOCUMENT["traceEvents"]).encode(),
+    ],
+    ids=[*LAYOUTS, *FAULTS, "cut", "bare"],
+)
+def test_a_file_that_is_read_in_chunks_gives_the_same_trace(tmp_path, data):
+    path = tmp_path / "trace.json"
+    path.write_bytes(data)
+    (whole,) = kineto.read(path)
+    for size in (700, 1500):
+        with in_chunks(size):
+            (chunked,) = kineto.read(path)
+        assert chunked.host.equals(whole.host)
+        assert chunked.device.equals(whole.device)
+        assert chunked.identity == whole.identity
+        assert [each.kind for each in chunked.notices] == [each.kind for each in whole.notices]
+        # Its events have two faults each. A bulk repair counts faults, and a single one events.
+        if data is not FAULTS["nan"]:
+            assert chunked.notices == whole.notices
+
+
 @pytest.mark.parametrize("damage", ["none", "cut", "flipped"])
 def test_a_gzipped_file_is_read_in_chunks_too(tmp_path, damage):
     text = json.dumps(training(steps=2500).document(), indent=2).encode()
