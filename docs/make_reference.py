@@ -19,7 +19,7 @@ from stepscope.analysis.documents.whatif import WhatIf
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.imbalance import UnevenWork
 from stepscope.analysis.findings.kinds.memory import MemoryRisk
-from stepscope.analysis.findings.kinds.slowdown import Slowdown
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.findings.kinds.straggler import Straggling
 from stepscope.analysis.measure.goodput import CheckpointCosts
 from stepscope.analysis.measure.hangs.crash import Crash
@@ -33,7 +33,12 @@ from stepscope.store.sql.catalog import CATALOG
 PAGE = Path(__file__).with_name("reference.md")
 _DOCUMENTS = {"Report": Report, "Watch": Watch, "Whatif": WhatIf, "Diff": Diff}
 _DOCUMENTS |= {"Tune": Tuning, "Fit": Fit}
-_DETAILS = {"hang": Hang, "crash": Crash, "checkpoint": CheckpointCosts, "slowdown": Slowdown}
+_DETAILS = {
+    "hang": Hang,
+    "crash": Crash,
+    "checkpoint": CheckpointCosts,
+    "slowdown": SlowdownEvidence,
+}
 _DETAILS |= {"memory": MemoryRisk, "straggler": Straggling, "imbalance": UnevenWork}
 # These fields are spread over several keys, as `as_plain` and `Finding.public` write them.
 _SPREAD = {"metrics": list(FIGURES), "rates": ["samples_per_s", "tokens_per_s", "NAME_per_s"]}

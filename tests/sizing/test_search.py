@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepscope import UsageError
-from stepscope.sizing.search import Outcome, find_largest
+from stepscope.sizing.search import ProbeResult, find_largest
 
 
 def search(share_of, usable=1.0, refused_from=float("inf")):
@@ -14,7 +14,7 @@ def search(share_of, usable=1.0, refused_from=float("inf")):
         tried.append(number)
         fits = share_of(number) <= usable and number < refused_from
         has_share = number < refused_from and (fits or not is_near)
-        return Outcome(fits, share_of(number) if has_share else None)
+        return ProbeResult(fits, share_of(number) if has_share else None)
 
     return find_largest(attempt), tried
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stepscope.tuning import edits, records
-from stepscope.tuning.fixes import FIXES, Job
+from stepscope.tuning.fixes import FIXES, Script
 from stepscope.tuning.runs import read_updates
 
 TRANSFORMER = """\
@@ -110,7 +110,7 @@ def changed(script, *replacements):
 
 def job_of(survey):
     survey.has_bf16 = True  # emulated if need be
-    return Job(survey, [], input_share=0.4, cores=2)
+    return Script(survey, [], input_share=0.4, cores=2)
 
 
 def edited(job, *names):

@@ -9,7 +9,7 @@ from support.trials import TRANSFORMER, changed
 
 from stepscope.launch.guard.trial import TrialError
 from stepscope.render.terminal.tuning import tuning_view
-from stepscope.tuning.runs import BudgetError, Check, Run, Step
+from stepscope.tuning.runs import BudgetError, Check, TimedRun, TimedStep
 from stepscope.tuning.tuner import Tuner
 
 
@@ -29,8 +29,10 @@ class FakeRunner:
         has_workers = "num_workers" in text
         input_ms = 0 if has_workers else 40
         ms = input_ms + (50 if "fused" in text else 60)
-        timed = {n: Step(2 * has_workers + n * ms / 1000, ms, input_ms) for n in range(3, steps)}
-        return Run(3, [timed], steps, 1000 + 500 * has_workers)
+        timed = {
+            n: TimedStep(2 * has_workers + n * ms / 1000, ms, input_ms) for n in range(3, steps)
+        }
+        return TimedRun(3, [timed], steps, 1000 + 500 * has_workers)
 
     def check(self, files, _):
         if "autocast" in self._text(files):

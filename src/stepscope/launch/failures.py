@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from stepscope.common.records import watchdog_log
 from stepscope.launch import processes
 from stepscope.launch.job import say
-from stepscope.live.watchdog.log_file import LogFile
+from stepscope.live.watchdog.log_file import WatchdogFile
 from stepscope.store.running.following import Watchdogs
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def note_exit(folder: Path, rank: int, world_size: int, status: int) -> None:
         names = {each.value: each.name for each in signal.Signals}
         name = names.get(-status, f"signal {-status}") if status < 0 else None
         now, host = time.time_ns(), socket.gethostname()
-        file = LogFile(folder, rank)
+        file = WatchdogFile(folder, rank)
         file.write(
             watchdog_log.Watching(rank, world_size, host, 0, 0, 0, at_ns=now),
             watchdog_log.Exited(status, name, at_ns=now),

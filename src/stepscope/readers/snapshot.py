@@ -12,9 +12,10 @@ from msgspec import Meta, Struct
 from stepscope.common.errors import InputError
 from stepscope.common.records import snapshot_notes
 from stepscope.common.records.snapshot_notes import FailedRequest, SnapshotNotes
+from stepscope.common.records.watchdog_log import Frame
 from stepscope.readers import plain_pickle
 from stepscope.readers.source import Progress
-from stepscope.trace.snapshot_schema import BLOCKS, EVENTS, Frame, Snapshot, Stack
+from stepscope.trace.snapshot_schema import BLOCKS, EVENTS, Snapshot, Stack
 
 _FIRST_KEYS = {"segments", "device_traces", "allocator_settings", "external_annotations", "device"}
 _TELLING_KEYS = {"total_size", "device_traces", "expandable_segments"}
@@ -248,7 +249,7 @@ class _Stacks:
         return number
 
 
-class _Frame(Struct, gc=False):
+class _RawFrame(Struct, gc=False):
     filename: str
     line: int
     name: str
@@ -256,7 +257,7 @@ class _Frame(Struct, gc=False):
 
 def _stack(frames: object) -> Stack:
     python, operator, node, in_backward = [], None, None, False
-    for frame in msgspec.convert(frames, list[_Frame]):
+    for frame in msgspec.convert(frames, list[_RawFrame]):
         if _PYTHON_FILE.search(frame.filename):
             python.append(Frame(frame.filename.replace("\\", "/"), frame.line, frame.name))
         elif frame.name.startswith("torch::autograd::Engine::"):

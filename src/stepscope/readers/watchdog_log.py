@@ -15,8 +15,8 @@ from stepscope.common.records.watchdog_log import (
     Progress,
     Raised,
     Resumed,
-    Stack,
     Stall,
+    ThreadStack,
     Watching,
 )
 from stepscope.common.secrets import stored_masker
@@ -129,9 +129,9 @@ def _add(log: WatchdogLog, header: Watching, record: watchdog_log.Record | str) 
         log.stall.resumed_ns = record.at_ns
 
 
-def _stacks(text: str, training_thread: int | None) -> list[Stack]:
+def _stacks(text: str, training_thread: int | None) -> list[ThreadStack]:
     found = sorted(watchdog_log.parse_stacks(text).items(), key=lambda s: s[0] != training_thread)
-    return [Stack(hex(thread), frames) for thread, frames in found]
+    return [ThreadStack(hex(thread), frames) for thread, frames in found]
 
 
 def _ring(log: WatchdogLog, collectives: Collectives | None) -> Ring | None:

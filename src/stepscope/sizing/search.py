@@ -13,12 +13,12 @@ _RESOLUTION = 1000  # past this number, the answer is right to one part in as ma
 _LARGEST = 1 << 24
 
 
-class Outcome(NamedTuple):
+class ProbeResult(NamedTuple):
     fits: bool
     share: float | None  # of the room that its tensors need, if the run got far enough to tell
 
 
-def find_largest(attempt: Callable[[int, bool], Outcome], first: int = 1) -> int:
+def find_largest(attempt: Callable[[int, bool], ProbeResult], first: int = 1) -> int:
     """`attempt` is told whether its number is near the limit. Returns 0 if `first` does not fit."""
     low, high, number, is_near = 0, inf, first, False
     shares: dict[int, float] = {}

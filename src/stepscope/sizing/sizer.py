@@ -17,13 +17,13 @@ from stepscope.analysis.loaded import LoadedJob
 from stepscope.common import flops, peaks
 from stepscope.common.errors import InputError, StepscopeError, UsageError
 from stepscope.common.records import fit
-from stepscope.common.records.fit import Fit, Observed, Request
+from stepscope.common.records.fit import Fit, FitRequest, Observed
 from stepscope.common.text import format_bytes
 from stepscope.launch.guard.trial import TrialError, run_trial
 from stepscope.launch.hooks.registry import with_plugin
 from stepscope.live.capture import budget
 from stepscope.sizing import probes
-from stepscope.sizing.search import Outcome, find_largest
+from stepscope.sizing.search import ProbeResult, find_largest
 from stepscope.store.loading import read_job
 from stepscope.trace.meter_schema import AMOUNT
 from stepscope.virtual_gpu.launching import CONTEXT_BYTES, VirtualGpu
@@ -73,16 +73,16 @@ class Sizer:
 
     def _search(self) -> Fit:
         errors: dict[int, TrialError] = {}
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, ProbeResult] = {}
 
-        def attempt(number: int, is_near: bool) -> Outcome:
+        def attempt(number: int, is_near: bool) -> ProbeResult:
             if number not in outcomes:
                 try:
                     fits, seen = self._decide(number, _FOR_MEMORY, overdraws=not is_near)
                     share = None if seen.ran_out else seen.peak_allocated_bytes / self.room
-                    outcomes[number] = Outcome(fits, share)
+                    outcomes[number] = ProbeResult(fits, share)
                 except TrialError as error:
-                    errors[number], outcomes[number] = error, Outcome(False, None)
+                    errors[number], outcomes[number] = error, ProbeResult(False, None)
                 verdict = "fits" if outcomes[number].fits else errors.get(number, "does not fit")
                 self.progress(f"{self.gpu} with {number:,}: {verdict}")
             return outcomes[number]
@@ -125,7 +125,7 @@ class Sizer:
         env = with_plugin(gpu.environment(), probes.__name__)
         env.pop("CUDA_VISIBLE_DEVICES", None)  # it names this machine's own GPUs
         env.setdefault(budget.VARIABLE, _TRACE_GB)
-        env[fit.REQUEST] = msgspec.json.encode(Request(str(scratch), self.gpus)).decode()
+        env[fit.REQUEST] = msgspec.json.encode(FitRequest(str(scratch), self.gpus)).decode()
         program = [word.replace(PLACEHOLDER, str(number)) for word in self.program]
         options = ["--no-report", *options, *self.options]
         try:

@@ -19,7 +19,7 @@ Id = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Rank = Annotated[int, Meta(ge=0, lt=1 << 61)]
 
 
-class Step(Struct):
+class ExportedStep(Struct):
     step: Id
     opens: Int
     closes: Int
@@ -41,10 +41,10 @@ class ExportedSteps(Struct, kw_only=True):
     function: str | None
     numbered: bool
     on_host_clock: bool
-    rows: list[Step]
+    rows: list[ExportedStep]
 
 
-class Mark(Struct):
+class MarkedRange(Struct):
     name: str
     kind: Literal["steps", "annotation", "module"]
     start: Int
@@ -52,7 +52,7 @@ class Mark(Struct):
     step: Id | None
 
 
-class Labels(Struct, omit_defaults=True):
+class WorkLabels(Struct, omit_defaults=True):
     """The `stepscope` argument of device work for which PyTorch's categories do not suffice."""
 
     kind: Literal["compute", "communication", "copy"]
@@ -69,7 +69,7 @@ class ExportedWindow(Struct, kw_only=True, omit_defaults=True):
     device_pid: Id | None = None
     lanes: dict[Id, Id | None] = {}  # for each `tid`, the source's thread or stream
     steps: ExportedSteps | None = None
-    marks: list[Mark] = []
+    marks: list[MarkedRange] = []
     device_lost: bool = False
     clock_offset_ns: Id | None = None  # already added to all times
     # The fields of the source's Identity.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from stepscope.common.errors import Notice
-from stepscope.common.records.watchdog_log import Exited, Frame, Stack
+from stepscope.common.records.watchdog_log import Exited, Frame, ThreadStack
 
 
 class Group(NamedTuple):
@@ -61,7 +61,7 @@ class LastStall:
     limit_s: float  # from when on it counts as a hang
     step: int | None
     pause: str | None
-    stacks: list[Stack]  # the training thread's first
+    stacks: list[ThreadStack]  # the training thread's first
     waiting: bool = False  # inside a call that waits for other ranks
     peer: int | None = None
     holds_gil: bool = False

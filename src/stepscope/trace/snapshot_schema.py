@@ -6,6 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from stepscope.common.records.snapshot_notes import ModelPart
+from stepscope.common.records.watchdog_log import Frame
 from stepscope.trace.schema import Schema
 
 # The state when the snapshot was taken. A segment is what the allocator got from the device.
@@ -33,12 +34,6 @@ EVENTS: Schema = {
     # events before that.
     "dropped": pl.Int64(),
 }
-
-
-class Frame(NamedTuple):
-    file: str  # with forward slashes
-    line: int
-    function: str
 
 
 class Stack(NamedTuple):

@@ -24,7 +24,7 @@ class NoEditError(Exception):
     """A fix would suit the job, but cannot be written safely. The message says why."""
 
 
-class Source:
+class SourceFile:
     def __init__(self, path: str) -> None:
         self.path, text = path, first_seen(Path(path).resolve())
         try:
@@ -64,14 +64,14 @@ class Source:
         return self.module.code_for_node(node)
 
 
-read = cache(Source)
+read = cache(SourceFile)
 
 
 @dataclass(frozen=True)
 class Edit:
     """Of edits with the same class, node and name, the last one counts."""
 
-    source: Source
+    source: SourceFile
     node: cst.CSTNode
     name: str
     code: str

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepscope.tuning import sites
 from stepscope.tuning.edits import Argument, Edit, NoEditError
-from stepscope.tuning.records import Call, Survey
+from stepscope.tuning.records import CallSite, Survey
 
 WORKER_COUNTS = (2, 4, 8, 16)
 _WORTHWHILE = 0.03  # of a step
@@ -19,7 +19,7 @@ _COMPILING = ("fusion", "compile", *_LAUNCHES)
 
 
 @dataclass(frozen=True)
-class Job:
+class Script:
     """The script as the survey saw it, and its steps with the edits that were kept so far."""
 
     survey: Survey
@@ -31,7 +31,7 @@ class Job:
     def on_gpu(self) -> bool:
         return self.survey.device == "cuda"
 
-    def calls(self, kind: str) -> list[Call]:
+    def calls(self, kind: str) -> list[CallSite]:
         return self.survey.calls.get(kind, [])
 
     def set(self, kind: str, name: str, value: object) -> list[Edit]:
@@ -55,10 +55,10 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Fix:
+class Candidate:
     name: str
     change: str
-    edits: Callable[[Job], list[Edit]]
+    edits: Callable[[Script], list[Edit]]
     findings: tuple[str, ...] = ()  # the `kind` or `fix_id` of those that predict its gain
     always: bool = True  # worth a trial with no such finding, after the fixes that have one
     repeats: bool = False  # once kept, it may ask for more
@@ -68,7 +68,7 @@ class Fix:
         return finding["kind"] in self.findings or finding["fix_id"] in self.findings
 
 
-def _workers(job: Job) -> list[Edit]:
+def _workers(job: Script) -> list[Edit]:
     """Enough to keep up with the step. More than the cores are tried only after fewer helped."""
     if job.input_share < (_HANDING_OVER if job.workers else _WORTHWHILE):
         return []
@@ -80,13 +80,13 @@ def _workers(job: Job) -> list[Edit]:
     return job.set_in_loaders("num_workers", next((n for n in counts if n >= needed), counts[-1]))
 
 
-def _prefetch(job: Job) -> list[Edit]:
+def _prefetch(job: Script) -> list[Edit]:
     is_shallow = job.survey.batches_ahead < _DEEP_PREFETCH * job.workers
     suits = is_shallow and job.input_share >= _HANDING_OVER
     return job.set_in_loaders("prefetch_factor", _DEEP_PREFETCH) if suits else []
 
 
-def _pinned_copies(job: Job) -> list[Edit]:
+def _pinned_copies(job: Script) -> list[Edit]:
     if not job.on_gpu:
         return []
     found = job.set_in_loaders("pin_memory", True)
@@ -96,7 +96,7 @@ def _pinned_copies(job: Job) -> list[Edit]:
     return found
 
 
-def _tf32(job: Job) -> list[Edit]:
+def _tf32(job: Script) -> list[Edit]:
     survey = job.survey
     has_16_bits = survey.uses_16_bits or any(edit.name in _BF16_EDITS for edit in job.kept)
     if not survey.has_tf32 or survey.uses_tf32 or has_16_bits:
@@ -105,7 +105,7 @@ def _tf32(job: Job) -> list[Edit]:
     return job.set("transformers", "tf32", True) or [sites.setting(survey, "tf32", line)]
 
 
-def _bf16(job: Job) -> list[Edit]:
+def _bf16(job: Script) -> list[Edit]:
     if not job.survey.has_bf16 or job.survey.uses_16_bits:
         return []
     return (
@@ -117,7 +117,7 @@ def _bf16(job: Job) -> list[Edit]:
     )
 
 
-def _fused_optimizer(job: Job) -> list[Edit]:
+def _fused_optimizer(job: Script) -> list[Edit]:
     unfused = [call for call in job.calls("optimizer") if not call.values.get("fused")]
     found = [sites.set_argument(call, "fused", True) for call in unfused]
     found += [sites.set_argument(c, "foreach", None) for c in unfused if c.values.get("foreach")]
@@ -125,7 +125,7 @@ def _fused_optimizer(job: Job) -> list[Edit]:
     return found or [sites.set_argument(call, "optim", "adamw_torch_fused") for call in trainers]
 
 
-def _fused_attention(job: Job) -> list[Edit]:
+def _fused_attention(job: Script) -> list[Edit]:
     eager = [model for model in job.survey.models if model.attention == "eager"]
     weighing = [call for call in job.calls("attention") if call.values["need_weights"]]
     return [
@@ -138,7 +138,7 @@ def _fused_attention(job: Job) -> list[Edit]:
     ]
 
 
-def _compile(job: Job, mode: str = "") -> list[Edit]:
+def _compile(job: Script, mode: str = "") -> list[Edit]:
     """`model.compile()` leaves the keys of a checkpoint as they are; `torch.compile` would not."""
     if job.survey.is_compiled:
         return []
@@ -149,30 +149,30 @@ def _compile(job: Job, mode: str = "") -> list[Edit]:
     return [sites.call_on_model(m, job.survey, "compile", arguments) for m in job.survey.models]
 
 
-def _cuda_graphs(job: Job) -> list[Edit]:
+def _cuda_graphs(job: Script) -> list[Edit]:
     if job.on_gpu and job.survey.accumulates:
         raise NoEditError("a graph's replay would overwrite the gradients that are accumulated")
     return _compile(job, "reduce-overhead") if job.on_gpu else []
 
 
-def _channels_last(job: Job) -> list[Edit]:
+def _channels_last(job: Script) -> list[Edit]:
     models = [model for model in job.survey.models if model.has_convolutions]
     layout = "memory_format=torch.channels_last"
     return [sites.call_on_model(model, job.survey, "to", layout) for model in models]
 
 
-def _cudnn_benchmark(job: Job) -> list[Edit]:
+def _cudnn_benchmark(job: Script) -> list[Edit]:
     has_convolutions = any(model.has_convolutions for model in job.survey.models)
     if not job.on_gpu or not has_convolutions or job.survey.benchmarks_cudnn:
         return []
     return [sites.setting(job.survey, "cudnn", "torch.backends.cudnn.benchmark = True")]
 
 
-def _ddp_views(job: Job) -> list[Edit]:
+def _ddp_views(job: Script) -> list[Edit]:
     return job.set("ddp", "gradient_as_bucket_view", True)
 
 
-def _ddp_no_search(job: Job) -> list[Edit]:
+def _ddp_no_search(job: Script) -> list[Edit]:
     """If a later step does leave a parameter unused, DDP raises and names this option."""
     if job.survey.ranks == 1:
         return []
@@ -185,7 +185,7 @@ def _ddp_no_search(job: Job) -> list[Edit]:
     )
 
 
-def _threads(job: Job) -> list[Edit]:
+def _threads(job: Script) -> list[Edit]:
     """As many as the rank has cores; if it has that many, half, which suits small operators."""
     count = job.cores if job.survey.threads != job.cores else job.cores // 2
     if job.survey.device != "cpu" or not count:
@@ -195,18 +195,20 @@ def _threads(job: Job) -> list[Edit]:
 
 # Of fixes with the same predicted gain or none, the earlier is tried first.
 FIXES = (
-    Fix("workers", "Load batches in worker processes", _workers, ("input",), repeats=True),
-    Fix("pinned-copies", "Copy batches from pinned memory", _pinned_copies, ("pin_memory",)),
-    Fix("tf32", "Run matmuls in TF32", _tf32, ("tf32",)),
-    Fix("bf16", "Run the forward pass in bf16", _bf16, ("bf16",)),
-    Fix("fused-optimizer", "Fuse the update", _fused_optimizer, ("optimizer",), always=False),
-    Fix("fused-attention", "Use fused attention", _fused_attention, ("attention",)),
-    Fix("channels-last", "Keep images channels last", _channels_last, ("layout",)),
-    Fix("cudnn-benchmark", "Let cuDNN time its algorithms", _cudnn_benchmark),
-    Fix("threads", "Change the number of threads", _threads),
-    Fix("ddp-no-search", "Skip DDP's search for unused parameters", _ddp_no_search),
-    Fix("ddp-views", "Keep gradients in DDP's buckets", _ddp_views),
-    Fix("prefetch", "Let workers read further ahead", _prefetch),
-    Fix("compile", "Compile the model", _compile, _COMPILING, always=False, compiles=True),
-    Fix("cuda-graphs", "Use CUDA graphs", _cuda_graphs, _LAUNCHES, always=False, compiles=True),
+    Candidate("workers", "Load batches in worker processes", _workers, ("input",), repeats=True),
+    Candidate("pinned-copies", "Copy batches from pinned memory", _pinned_copies, ("pin_memory",)),
+    Candidate("tf32", "Run matmuls in TF32", _tf32, ("tf32",)),
+    Candidate("bf16", "Run the forward pass in bf16", _bf16, ("bf16",)),
+    Candidate("fused-optimizer", "Fuse the update", _fused_optimizer, ("optimizer",), always=False),
+    Candidate("fused-attention", "Use fused attention", _fused_attention, ("attention",)),
+    Candidate("channels-last", "Keep images channels last", _channels_last, ("layout",)),
+    Candidate("cudnn-benchmark", "Let cuDNN time its algorithms", _cudnn_benchmark),
+    Candidate("threads", "Change the number of threads", _threads),
+    Candidate("ddp-no-search", "Skip DDP's search for unused parameters", _ddp_no_search),
+    Candidate("ddp-views", "Keep gradients in DDP's buckets", _ddp_views),
+    Candidate("prefetch", "Let workers read further ahead", _prefetch),
+    Candidate("compile", "Compile the model", _compile, _COMPILING, always=False, compiles=True),
+    Candidate(
+        "cuda-graphs", "Use CUDA graphs", _cuda_graphs, _LAUNCHES, always=False, compiles=True
+    ),
 )

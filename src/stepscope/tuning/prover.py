@@ -9,7 +9,7 @@ from stepscope.common.records.tuning import Trial
 from stepscope.tuning import numerics, speed
 from stepscope.tuning.numerics import Updates
 from stepscope.tuning.patches import Files
-from stepscope.tuning.runs import CHECKED_STEPS, Check, Run, Runner
+from stepscope.tuning.runs import CHECKED_STEPS, Check, Runner, TimedRun
 
 _ROUND = 8  # steps; workers hand their batches over in bursts, and a window holds whole ones
 _LEAST_S, _MOST_S, _MOST_STEPS = 1.0, 10.0, 4000  # of a window
@@ -50,7 +50,7 @@ class Prover:
         usual = self.base.check.run.seconds + steps * self.base.step_ms / 1000
         return _HUNG_TIMES * usual + _HUNG_S
 
-    def note_length(self, run: Run, asked: int) -> None:
+    def note_length(self, run: TimedRun, asked: int) -> None:
         if run.steps < asked - 1:  # the meter may not log the step from which it learns the loop
             self._most_steps = run.steps
 
@@ -65,7 +65,7 @@ class Prover:
         if trial.numerics == "differs":
             trial.reason = f"the training differs: {found.reason}"
             return
-        pairs: list[tuple[Run, Run]] = []
+        pairs: list[tuple[TimedRun, TimedRun]] = []
         batches_ahead = check.survey.batches_ahead
         while True:
             self._progress(f"{trial.name}: timing pair {len(pairs) + 1}")
@@ -86,7 +86,9 @@ class Prover:
             self.base.again = self._runner.check(self.base.files, inf).updates
         return self.base.again
 
-    def _pair(self, files: Files, ahead: int, patience_s: float, number: int) -> tuple[Run, Run]:
+    def _pair(
+        self, files: Files, ahead: int, patience_s: float, number: int
+    ) -> tuple[TimedRun, TimedRun]:
         """The two take turns to go first, so that a machine that drifts favours neither."""
         steps = self.window(ahead).stop + 1
         limit_s = max(patience_s, self.limit_s(steps))
@@ -99,7 +101,7 @@ class Prover:
     def _describe(
         self,
         trial: Trial,
-        pairs: list[tuple[Run, Run]],
+        pairs: list[tuple[TimedRun, TimedRun]],
         window: range,
         found: speed.Speedup,
         check: Check,

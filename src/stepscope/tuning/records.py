@@ -25,7 +25,7 @@ class Position(Struct, frozen=True):
 Stack = list[Position]  # the user's frames, innermost first
 
 
-class Call(Struct):
+class CallSite(Struct):
     """A call that the user's code made itself, such as that of `DataLoader`."""
 
     stack: Stack
@@ -56,7 +56,7 @@ class Survey(Struct):
     accumulates: bool = False  # several backward passes for each update
     loaders: int = 0  # that feed the training, wherever they were made
     batches_ahead: int = 0  # the most that a loader's workers hold ready
-    calls: dict[str, list[Call]] = field(default_factory=dict)  # by kind, such as "loader"
+    calls: dict[str, list[CallSite]] = field(default_factory=dict)  # by kind, such as "loader"
     models: list[Model] = field(default_factory=list)
     backwards: list[Stack] = field(default_factory=list)
     copies: list[Position] = field(default_factory=list)  # of batches to the device

@@ -31,20 +31,20 @@ class BudgetError(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class TimedStep:
     start_s: float  # since the launch
     ms: float
     input_ms: float
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     seconds: float
-    ranks: list[dict[int, Step]]  # each one's timed steps, by their place in the run
+    ranks: list[dict[int, TimedStep]]  # each one's timed steps, by their place in the run
     steps: int  # timed or not
     peak_memory_bytes: int | None
 
-    def timed(self, window: range) -> list[Step]:
+    def timed(self, window: range) -> list[TimedStep]:
         """The slowest rank's."""
         ranks = [[rank[n] for n in window if n in rank] for rank in self.ranks]
         if not ranks or not all(ranks):
@@ -66,7 +66,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Check:
-    run: Run
+    run: TimedRun
     updates: Updates
     survey: Survey
 
@@ -95,11 +95,11 @@ class Runner:
             seen = (folder / records.SURVEY).read_bytes()
             return Check(run, updates, msgspec.json.decode(seen, type=Survey))
 
-    def time(self, files: Files, steps: int, limit_s: float) -> Run:
+    def time(self, files: Files, steps: int, limit_s: float) -> TimedRun:
         with self._run(files, steps, limit_s) as (run, _):
             return run
 
-    def diagnose(self, files: Files, steps: int, limit_s: float) -> tuple[Run, dict[str, Any]]:
+    def diagnose(self, files: Files, steps: int, limit_s: float) -> tuple[TimedRun, dict[str, Any]]:
         """The run and its report, which is empty if none could be made."""
         with self._run(files, steps, limit_s, report=True) as (run, folder):
             report = folder / "run" / "report.json"
@@ -114,7 +114,7 @@ class Runner:
         *,
         check: bool = False,
         report: bool = False,
-    ) -> Iterator[tuple[Run, Path]]:
+    ) -> Iterator[tuple[TimedRun, Path]]:
         self._count += 1
         folder, log = self._folder / "running", self._folder / "logs" / f"{self._count:03}.txt"
         log.parent.mkdir(exist_ok=True)
@@ -160,7 +160,7 @@ def read_updates(folder: Path) -> Updates:
     return updates
 
 
-def _read(folder: Path, start_ns: int) -> Run:
+def _read(folder: Path, start_ns: int) -> TimedRun:
     seconds, ranks, count, peaks = (time.time_ns() - start_ns) / 1e9, [], 0, [0]
     for log in folder.glob("meter_rank_*.jsonl"):
         steps, place = {}, 0
@@ -173,9 +173,9 @@ def _read(folder: Path, start_ns: int) -> Run:
                 if not (line.excluded and line.excluded[index]):
                     waited = (line.input_ns and line.input_ns[index]) or 0
                     start_s = (line.start_ns[index] - start_ns) / 1e9
-                    steps[place] = Step(start_s, time_ns / 1e6, waited / 1e6)
+                    steps[place] = TimedStep(start_s, time_ns / 1e6, waited / 1e6)
                 place += 1
         if place:
             ranks.append(steps)
             count = max(count, place)
-    return Run(seconds, ranks, count, max(peaks) or None)
+    return TimedRun(seconds, ranks, count, max(peaks) or None)

@@ -7,29 +7,29 @@ import libcst as cst
 from libcst import matchers as m
 
 from stepscope.tuning import edits
-from stepscope.tuning.edits import Argument, Edit, NoEditError, Source
-from stepscope.tuning.records import Call, Model, Position, Stack, Survey
+from stepscope.tuning.edits import Argument, Edit, NoEditError, SourceFile
+from stepscope.tuning.records import CallSite, Model, Position, Stack, Survey
 
 ELSEWHERE = "is not made by a file in the working directory"
 _KEEP_THE_MODULE = {"to", "cuda", "cpu", "float", "half", "bfloat16", "train", "apply"}
 _ZERO_GRAD = m.SimpleStatementLine([m.Expr(m.Call(m.Attribute(attr=m.Name("zero_grad"))))])
 
 
-def call_at(position: Position) -> tuple[Source, cst.Call]:
+def call_at(position: Position) -> tuple[SourceFile, cst.Call]:
     source = edits.read(position.path)
     if call := source.call_at(position):
         return source, call
     raise NoEditError(f"no call was found at {position.path}:{position.line}")
 
 
-def _calls(stack: Stack) -> Iterator[tuple[Source, cst.Call]]:
+def _calls(stack: Stack) -> Iterator[tuple[SourceFile, cst.Call]]:
     for position in stack:
         source = edits.read(position.path)
         if call := source.call_at(position):
             yield source, call
 
 
-def set_argument(call: Call, name: str, value: object) -> Edit:
+def set_argument(call: CallSite, name: str, value: object) -> Edit:
     """An argument that is only handed on, in `**kwargs`, is set where it is written."""
     code = f'"{value}"' if isinstance(value, str) else repr(value)
     source, node = call_at(call.stack[0])
@@ -49,7 +49,7 @@ def set_argument(call: Call, name: str, value: object) -> Edit:
     return Argument(source, node, name, code, in_mapping=bool(mappings))
 
 
-def assignment(model: Model, survey: Survey) -> tuple[Source, Any, str]:
+def assignment(model: Model, survey: Survey) -> tuple[SourceFile, Any, str]:
     """The statement that gives the model a name, and that name."""
     wrappers = [call_at(call.stack[0])[1] for call in survey.calls.get("ddp", [])]
     for source, call in _calls(model.made):
@@ -70,7 +70,7 @@ def assignment(model: Model, survey: Survey) -> tuple[Source, Any, str]:
     raise NoEditError(f"the model {ELSEWHERE}")
 
 
-def _target(source: Source, value: cst.CSTNode) -> Any:
+def _target(source: SourceFile, value: cst.CSTNode) -> Any:
     """What the value is assigned to, also in `model, losses = Net(), []`."""
     parent = source.parents[value]
     if isinstance(parent, cst.Element):
@@ -120,7 +120,7 @@ def around_forward(survey: Survey, code: str) -> list[Edit]:
 
 
 def _before_backward(
-    source: Source,
+    source: SourceFile,
     backward: cst.Call,
     forwards: list[cst.Call],
     backwards: list[cst.Call],
@@ -151,7 +151,7 @@ def _before_backward(
     return edits.With(source, span[0], "autocast", code, span[-1])
 
 
-def ignores_second_result(call: Call) -> bool:
+def ignores_second_result(call: CallSite) -> bool:
     """As `f()[0]` and `x, _ = f()` do."""
     source, node = call_at(call.stack[0])
     first = m.Subscript(slice=[m.SubscriptElement(m.Index(m.Integer("0")))])

@@ -16,7 +16,7 @@ from stepscope.common.records.tuning import Advice, Trial, Tuning
 from stepscope.launch.guard.trial import TrialError
 from stepscope.tuning import edits, patches, speed
 from stepscope.tuning.edits import Edit, NoEditError
-from stepscope.tuning.fixes import FIXES, Fix, Job
+from stepscope.tuning.fixes import FIXES, Candidate, Script
 from stepscope.tuning.patches import Files
 from stepscope.tuning.prover import Prover, Version
 from stepscope.tuning.records import Survey
@@ -36,7 +36,7 @@ class Tuner:
     result: Tuning = field(default_factory=Tuning)
     _prover: Prover | None = None
     _findings: list[dict[str, Any]] = field(default_factory=list)
-    _outcomes: dict[Fix, str] = field(default_factory=dict)  # why it had no edit; "" if tried
+    _outcomes: dict[Candidate, str] = field(default_factory=dict)  # why it had no edit; "" if tried
 
     def tune(self, only: Collection[str] = (), own: Files | None = None) -> Tuning:
         """Tries the fixes, or `only` those, or the user's `own` edit. Ctrl-C ends it early."""
@@ -70,7 +70,7 @@ class Tuner:
         fixes = [fix for fix in FIXES if not only or fix.name in only]
         kept: list[Edit] = []
         cores = max(1, len(os.sched_getaffinity(0)) // survey.ranks)
-        job = Job(survey, kept, self._diagnose(prover), cores)
+        job = Script(survey, kept, self._diagnose(prover), cores)
         while choice := self._choose(fixes, job, forced=bool(only)):
             fix, new = choice
             edited, share = replace(job, kept=kept + new), self._saving(fix, job)
@@ -86,7 +86,7 @@ class Tuner:
                 fixes.remove(fix)
             if trial.kept and fixes:
                 kept += new
-                job = Job(survey, kept, self._diagnose(prover), cores)
+                job = Script(survey, kept, self._diagnose(prover), cores)
         for fix in fixes if only else ():
             self.result.advice.append(Advice(fix.name, "it does not suit this script", fix.change))
 
@@ -109,7 +109,7 @@ class Tuner:
         self._findings = [each for each in report.get("findings", []) if each["saving_ms"]]
         return run.input_share(window)
 
-    def _saving(self, fix: Fix, job: Job) -> float:
+    def _saving(self, fix: Candidate, job: Script) -> float:
         """The share of a step that the diagnosis expects the fix to save."""
         assert self._prover
         savings = [each["saving_ms"] for each in self._findings if fix.answers(each)]
@@ -117,7 +117,9 @@ class Tuner:
         # One rank's slow input is reported as a straggler.
         return float(min(share or (job.input_share if "input" in fix.findings else 0), 0.95))
 
-    def _choose(self, fixes: list[Fix], job: Job, forced: bool) -> tuple[Fix, list[Edit]] | None:
+    def _choose(
+        self, fixes: list[Candidate], job: Script, forced: bool
+    ) -> tuple[Candidate, list[Edit]] | None:
         """Compiling counts for half, since its trial takes far longer."""
         for fix in sorted(fixes, key=lambda f: -self._saving(f, job) / (2 if f.compiles else 1)):
             is_hopeful = fix.always and job.input_share < _INPUT_BOUND

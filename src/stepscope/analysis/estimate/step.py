@@ -9,7 +9,7 @@ from stepscope.analysis.graph import Floats, NotReplayableError
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common import peaks
-from stepscope.common.records.fit import GPUS_A_NODE, StepTime
+from stepscope.common.records.fit import GPUS_A_NODE, EstimatedTime
 from stepscope.trace.columns import named
 from stepscope.trace.derived.collectives import collective_rows
 from stepscope.trace.rank_trace import RankTrace
@@ -25,7 +25,7 @@ _HOP_NS, _CARD_BYTES_PER_NS, _NVLINK_GB_PER_S = 2000, (12.5, 50), 100
 _LOW, _HIGH = (0.85, 0.85, 0.5), (1.5, 2, 1.5)
 
 
-def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> StepTime:
+def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> EstimatedTime:
     """`host_ms` is what the host took for a step that was not traced."""
     if not loaded.job.traced_ranks:
         failures = (each.message for each in loaded.job.notices if each.kind == "capture_failed")
@@ -51,7 +51,7 @@ def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> StepTime:
     def each_step_ms(chosen: Floats) -> float:
         return float(chosen[model.work.row].sum()) / steps / 1e6
 
-    return StepTime(
+    return EstimatedTime(
         low=step_ms(*_LOW),
         estimate=step_ms(1, 1, 1),
         high=step_ms(*_HIGH),

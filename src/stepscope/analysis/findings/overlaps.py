@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds import compiling
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
-from stepscope.analysis.findings.kinds.slowdown import Slowdown
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import StepTime
 from stepscope.analysis.measure.parallel.imbalance import HEAVY_STAGE, JITTER
@@ -66,7 +66,7 @@ class Overlaps:
 
     def _slowdown_over_symptom(self, first: Finding, second: Finding) -> Finding | None:
         job, slowdown = self.job, first.details
-        if not isinstance(slowdown, Slowdown) or second.kind == "slowdown":
+        if not isinstance(slowdown, SlowdownEvidence) or second.kind == "slowdown":
             return None
         is_alike = (second.cause or second.kind) == first.cause or (
             second.kind == "straggler" and second.ranks == first.ranks

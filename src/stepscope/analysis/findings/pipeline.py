@@ -65,13 +65,13 @@ EVENT_FINDERS: tuple[Callable[[LoadedJob], Iterable[Finding]], ...] = (
 )
 
 
-class Advice(NamedTuple):
+class Recommendations(NamedTuple):
     findings: list[Finding]  # in the order in which to read them
     plan: list[PlannedFix]
     replay: Replay | None  # that priced them
 
 
-def advise(loaded: LoadedJob) -> Advice:
+def advise(loaded: LoadedJob) -> Recommendations:
     job = loaded.job.training
     found = [finding for find in FINDERS for finding in find(job)]
     found += [finding for find in EVENT_FINDERS for finding in find(loaded)]
@@ -83,7 +83,7 @@ def advise(loaded: LoadedJob) -> Advice:
     findings = [each for finding in distinct if (each := promise(finding, floors))]
     findings.sort(key=lambda finding: _order(finding, floors.step_ms))
     others = [*overlaps.remove_side_effects(found), *distinct]
-    return Advice(findings, make_plan(findings, others, job, floors, replay), replay)
+    return Recommendations(findings, make_plan(findings, others, job, floors, replay), replay)
 
 
 def _order(finding: Finding, step_ms: float) -> tuple[int, float]:

@@ -9,7 +9,7 @@ import polars as pl
 from stepscope.analysis.measure import lateness, machine, meter, stragglers
 from stepscope.analysis.measure.goodput import Goodput, account
 from stepscope.analysis.measure.hangs.state import RunState
-from stepscope.analysis.measure.history.patterns import History, read_history
+from stepscope.analysis.measure.history.patterns import StepHistory, read_history
 from stepscope.analysis.measure.iteration import Iteration, find_iteration
 from stepscope.analysis.measure.memory.leaks import Leak, find_leaks
 from stepscope.analysis.measure.memory.usages import memory_usages
@@ -73,7 +73,7 @@ class Job:
         return machine.starvation(self.logs)
 
     @cached_property
-    def history(self) -> History:
+    def history(self) -> StepHistory:
         return read_history(self.logs)
 
     @cached_property

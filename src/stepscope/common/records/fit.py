@@ -5,11 +5,11 @@ from typing import Any
 from msgspec import Struct
 
 GPUS_A_NODE = 8
-REQUEST = "STEPSCOPE_FIT"  # the variable that holds a `Request`, as JSON
+REQUEST = "STEPSCOPE_FIT"  # the variable that holds a `FitRequest`, as JSON
 OBSERVED = "observed.json"
 
 
-class Request(Struct):
+class FitRequest(Struct):
     folder: str
     gpus: int
 
@@ -24,7 +24,7 @@ class Observed(Struct):
     doubts: list[str] = []  # why the real job may do more than this run did
 
 
-class StepTime(Struct, kw_only=True):
+class EstimatedTime(Struct, kw_only=True):
     """In milliseconds. The last three are totals, which overlap within the step."""
 
     low: float
@@ -47,7 +47,7 @@ class Fit(Struct, kw_only=True):
     device_bytes: int
     is_lower_bound: bool
     doubts: list[str]
-    step_time_ms: StepTime | None = None
+    step_time_ms: EstimatedTime | None = None
     step_time_unknown: str | None = None
     tokens_per_s: float | None = None  # of all GPUs
     samples_per_s: float | None = None

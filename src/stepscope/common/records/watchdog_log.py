@@ -7,6 +7,7 @@ docs/failures.md describes it for users.
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
@@ -37,13 +38,13 @@ _SLOW_WORK = {
 }
 
 
-class Frame(msgspec.Struct, frozen=True, array_like=True):
+class Frame(NamedTuple):
     file: str
     line: int
     function: str
 
 
-class Stack(msgspec.Struct, frozen=True):
+class ThreadStack(msgspec.Struct, frozen=True):
     thread: str
     frames: tuple[Frame, ...]  # innermost first
 
@@ -81,7 +82,7 @@ class Stall(Record, tag="stall"):
     since_ns: int
     step: int | None  # None before the first
     pause: str | None  # the meter's, or what `slow_work` finds
-    stacks: list[Stack]  # the training thread's first
+    stacks: list[ThreadStack]  # the training thread's first
     waiting: bool  # that thread is inside a call that waits for other ranks
     peer: int | None  # the other end of its send or receive, which gloo does not record
     collectives: Collectives | None = None

@@ -17,7 +17,7 @@ from stepscope.live import ranks, stderr
 from stepscope.live.log import events
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.log.ending import Ending
-from stepscope.live.watchdog.position import Position, position_in
+from stepscope.live.watchdog.position import Standing, position_in
 from stepscope.live.watchdog.watchdog import Watchdog
 
 _RING_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -28,7 +28,7 @@ class _ProcessWatch:
     def __init__(self, run: RunSettings) -> None:
         self.trains = "RANK" in os.environ  # otherwise it may be a launcher
         self.thread = threading.get_ident()
-        self._last = Position(ranks.current_rank() or 0, ranks.world_size(), self.thread)
+        self._last = Standing(ranks.current_rank() or 0, ranks.world_size(), self.thread)
         self._looks_with_children = 0
         self._ending = Ending("")
         self._watchdog = Watchdog(Path(run.out), self._position, run.hang_after, _warn)
@@ -45,7 +45,7 @@ class _ProcessWatch:
             timeout_s=timeout.total_seconds() if timeout else None,
         )
 
-    def _position(self) -> Position:
+    def _position(self) -> Standing:
         last, log = self._last, events.current()
         if log:
             self._last = last = position_in(log, self.thread)

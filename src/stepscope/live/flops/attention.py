@@ -12,7 +12,7 @@ from typing import Any
 from stepscope.common import flops
 from stepscope.live.flops.tally import OpFlops
 from stepscope.live.meter.amounts import LateValue
-from stepscope.live.torch_private.flex_kernels import Launch
+from stepscope.live.torch_private.flex_kernels import FlexLaunch
 
 
 def fused(passes: int, heads_at: int, args: Any, named: dict[str, Any], result: Any) -> OpFlops:
@@ -53,7 +53,7 @@ def flex(passes: int, args: Any, named: dict[str, Any], result: Any) -> OpFlops:
     return _under_block_mask(whole, kept_blocks, -(-key[-2] // mask[-2]))
 
 
-def compiled_flex(launch: Launch) -> OpFlops:
+def compiled_flex(launch: FlexLaunch) -> OpFlops:
     forward = flops.attention(launch.pairs, launch.heads, launch.key_width, launch.value_width)
     whole = 2 * forward if launch.is_backward else forward
     return _under_block_mask(whole, launch.kept_blocks, launch.blocks_a_row)

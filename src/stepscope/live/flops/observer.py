@@ -12,7 +12,7 @@ import torch
 from stepscope.live.devices import cuda
 from stepscope.live.flops import attention
 from stepscope.live.flops import operators as operator_flops
-from stepscope.live.flops.tally import Call, OpFlops, Phase, Tally
+from stepscope.live.flops.tally import OperatorCall, OpFlops, Phase, Tally
 from stepscope.live.torch_private import autograd, compiler, dispatch, flex_kernels
 
 _HEAVY_NAME = re.compile(r"attention|attn|linear|matmul|gemm|expert|moe|conv(?!ert)|scan", re.I)
@@ -150,7 +150,7 @@ class Observer(dispatch.DispatchMode):
         operand = next((tensor for tensor in tensors if tensor.dim() > 1), tensors[0])
         self._add(work, phase, node, operand, operator.name)
 
-    def _count_flex_kernel(self, describe: Callable[[], flex_kernels.Launch]) -> None:
+    def _count_flex_kernel(self, describe: Callable[[], flex_kernels.FlexLaunch]) -> None:
         if self.paused or not dispatch.is_active(self):
             return
         try:
@@ -168,7 +168,7 @@ class Observer(dispatch.DispatchMode):
         if work.late and operand.is_cuda and cuda.is_capturing_graph():
             return  # it does not run now, so the values that it depends on never come
         dtype = operator_flops.dtype_of(operand, name)
-        self.tally.work.append(Call(phase, dtype, operand.get_device(), work))
+        self.tally.work.append(OperatorCall(phase, dtype, operand.get_device(), work))
         if (function := autograd.custom_function_of(node)) is not None:
             self._custom_functions[function] = False
 

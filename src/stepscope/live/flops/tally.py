@@ -18,7 +18,7 @@ class OpFlops(NamedTuple):
     late: tuple[LateValue, ...] = ()
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     phase: Phase
     dtype: str
     device: int  # -1 for the CPU
@@ -34,7 +34,7 @@ class Count(NamedTuple):
 
 @dataclass
 class Tally:
-    work: list[Call] = field(default_factory=list)
+    work: list[OperatorCall] = field(default_factory=list)
     hidden: set[str] = field(default_factory=set)  # what may have done work that was not seen
     operators: int = 0
     ran_backward: bool = False

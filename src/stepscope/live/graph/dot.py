@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stepscope.common.text import plural, printable
-from stepscope.live.graph.folding import Group
+from stepscope.live.graph.folding import Stay
 from stepscope.live.graph.nodes import GraphNode
 
 _LONGEST_LINE = 100
@@ -19,7 +19,7 @@ _SAVING_FILLS = ("#fff4dc", "#ffdfa3", "#ffbd66")  # by the share of the most th
 _LEAF_FILL = "#d8e9fb"
 
 
-def to_dot(nodes: list[GraphNode], root: Group, shows_saved: bool) -> str:
+def to_dot(nodes: list[GraphNode], root: Stay, shows_saved: bool) -> str:
     boxes = list(_boxes(root))
     members = [[box] if isinstance(box, int) else list(box.nodes()) for box in boxes]
     box_of = {index: inside[0] for inside in members for index in inside}
@@ -49,17 +49,17 @@ def format_bytes(count: float) -> str:
     return f"{count:,.{0 if unit == 'B' else 1}f} {unit}"
 
 
-def _boxes(root: Group) -> Iterator[int | Group]:
+def _boxes(root: Stay) -> Iterator[int | Stay]:
     groups = [root]
     for group in groups:
         for item in group.items:
-            if isinstance(item, Group) and item.is_open:
+            if isinstance(item, Stay) and item.is_open:
                 groups.append(item)
             else:
                 yield item
 
 
-def _statements(nodes: list[GraphNode], root: Group, most: int) -> Iterator[str]:
+def _statements(nodes: list[GraphNode], root: Stay, most: int) -> Iterator[str]:
     around = [(root, iter(root.items))]
     frames = 0
     while around:
@@ -90,7 +90,7 @@ def _node_box(index: int, node: GraphNode, most: int) -> str:
     return f'n{index} [label={label}, fillcolor="{fill}"];'
 
 
-def _group_box(group: Group, nodes: list[GraphNode], around: Group, most: int) -> str:
+def _group_box(group: Stay, nodes: list[GraphNode], around: Stay, most: int) -> str:
     inside = list(group.nodes())
     names = Counter(nodes[index].name for index in inside if not nodes[index].is_leaf)
     contents = plural(names.total(), "operator")
@@ -105,7 +105,7 @@ def _group_box(group: Group, nodes: list[GraphNode], around: Group, most: int) -
     return f"n{inside[0]} [label={label}, {look}];"
 
 
-def _relative(name: str, around: Group) -> str:
+def _relative(name: str, around: Stay) -> str:
     """A module's name without that of the frame which it is in."""
     return re.sub(rf"(^|(?<= )){re.escape(around.name)}\.", "", name) if around.name else name
 

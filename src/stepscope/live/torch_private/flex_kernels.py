@@ -21,7 +21,7 @@ _ASSIGNMENT = re.compile(r"^ +([A-Z_]+) *(?:: *tl\.constexpr)? = (.+)$", re.M)
 _NO_BLOCK_MASK = 1 << 30  # the size of the one block that then covers all
 
 
-class Launch(NamedTuple):
+class FlexLaunch(NamedTuple):
     is_backward: bool
     query: torch.Tensor  # or the buffer that holds it
     pairs: int  # of a query and a key, masked or not
@@ -32,7 +32,9 @@ class Launch(NamedTuple):
     blocks_a_row: int
 
 
-def watching(on_launch: Callable[[Callable[[], Launch]], None]) -> AbstractContextManager[object]:
+def watching(
+    on_launch: Callable[[Callable[[], FlexLaunch]], None],
+) -> AbstractContextManager[object]:
     """After each launch, `on_launch` gets a function that describes it, or raises if it cannot."""
     launcher = sys.modules[_LAUNCHING].CachingAutotuner
     run = launcher.run
@@ -51,13 +53,13 @@ def can_watch() -> bool:
     return hasattr(sys.modules.get(_LAUNCHING), "CachingAutotuner")
 
 
-def _describe(kernel: Any, args: tuple[Any, ...]) -> Launch:
+def _describe(kernel: Any, args: tuple[Any, ...]) -> FlexLaunch:
     assigned = _assignments(kernel.fn.src)
     arguments = dict(zip(kernel.triton_meta["signature"], args, strict=False))
     sizes = _Sizes(assigned, arguments)
     masks = [MARK, f"FULL_{MARK}"] if sizes["HAS_FULL_BLOCKS"] else [MARK]
     block_size = sizes["SPARSE_KV_BLOCK_SIZE"]
-    return Launch(
+    return FlexLaunch(
         is_backward="DELTA" in assigned,
         query=arguments[assigned["Q"]],
         pairs=sizes["ZQ" if "ZQ" in assigned else "Z"] * sizes["Q_LEN"] * sizes["KV_LEN"],

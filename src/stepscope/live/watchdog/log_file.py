@@ -15,7 +15,7 @@ from stepscope.live.watchdog.descriptors import high_copy, identity
 _FIRST_LINE = 128  # bytes
 
 
-class LogFile:
+class WatchdogFile:
     """It stays open, because the fault handler cannot open a file."""
 
     def __init__(self, run_folder: Path, rank: int) -> None:
@@ -93,5 +93,5 @@ def _close_in_child() -> None:
         file.close(keep=True)
 
 
-_open_files: set[LogFile] = set()
+_open_files: set[WatchdogFile] = set()
 os.register_at_fork(after_in_child=_close_in_child)

@@ -11,7 +11,7 @@ from stepscope.live.log.loop_place import LoopPlace
 _STARTING_STEPS = 2  # they may compile, and tune their kernels
 
 
-class Position(NamedTuple):
+class Standing(NamedTuple):
     rank: int
     world_size: int | None
     thread: int  # the one that trains
@@ -24,7 +24,7 @@ class Position(NamedTuple):
     loop: LoopPlace = ()
 
 
-def position_in(log: AttemptLog, thread: int) -> Position:
+def position_in(log: AttemptLog, thread: int) -> Standing:
     beat = log.position()
     rank, size = log.rank, log.world_size
     if beat.step is None:
@@ -35,4 +35,4 @@ def position_in(log: AttemptLog, thread: int) -> Position:
         mark = time.monotonic()  # the loop may be over, and its Meter left open
     starting = beat.step is None or beat.step < log.first_step + _STARTING_STEPS
     pause = "capture" if beat.phase == "capture" else beat.pause
-    return Position(rank, size, thread, mark, beat.step, starting, pause, loop=log.loop_place)
+    return Standing(rank, size, thread, mark, beat.step, starting, pause, loop=log.loop_place)

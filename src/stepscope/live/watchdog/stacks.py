@@ -22,7 +22,7 @@ from typing import IO
 import msgspec
 import psutil
 
-from stepscope.common.records.watchdog_log import Collectives, Frame, Stack, parse_stacks
+from stepscope.common.records.watchdog_log import Collectives, Frame, ThreadStack, parse_stacks
 from stepscope.live.torch_private import flight_recorder
 
 _WRAPPERS = str(PurePath(flight_recorder.__file__).parent)  # the meter's, round torch's waits
@@ -30,7 +30,7 @@ _WAITS_FOR_RANKS = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous|
 _WAITS_ON_WORK = re.compile(r"\.wait\(\)")  # Python's own waits would have a frame further in
 
 
-def all_stacks(first: int) -> list[Stack]:
+def all_stacks(first: int) -> list[ThreadStack]:
     """Of every thread but the caller, the thread `first` first."""
     with _scratch_file() as file:
         faulthandler.dump_traceback(file, all_threads=True)
@@ -42,7 +42,7 @@ def all_stacks(first: int) -> list[Stack]:
         frames = _walked(first)
     own = tuple(frame for frame in frames if not frame.file.startswith(_WRAPPERS))
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return [Stack(names.get(each, hex(each)), f) for each, f in {first: own, **found}.items()]
+    return [ThreadStack(names.get(each, hex(each)), f) for each, f in {first: own, **found}.items()]
 
 
 def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:

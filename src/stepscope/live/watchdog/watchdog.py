@@ -20,8 +20,8 @@ from stepscope.live.torch_private import flight_recorder
 from stepscope.live.watchdog import fatal_signals, stacks
 from stepscope.live.watchdog.gil_timer import GilTimer
 from stepscope.live.watchdog.limits import Limits, Pace
-from stepscope.live.watchdog.log_file import LogFile
-from stepscope.live.watchdog.position import Position
+from stepscope.live.watchdog.log_file import WatchdogFile
+from stepscope.live.watchdog.position import Standing
 
 _TICK_S = 0.25  # also how far behind a killed rank's step can be
 _KEEP_STALL_S = 30  # after it: an exception from a timeout looks like progress
@@ -51,7 +51,7 @@ class Watchdog:
     def __init__(
         self,
         folder: Path,
-        position: Callable[[], Position],
+        position: Callable[[], Standing],
         hang_after_s: float | None,
         warn: Callable[[str], None],
     ) -> None:
@@ -59,7 +59,7 @@ class Watchdog:
         self._pace = Pace(hang_after_s)
         self._pid, self._start_ns = os.getpid(), host.process_start_ns() or time.time_ns()
         self._host = socket.gethostname()
-        self._file: LogFile | None = None
+        self._file: WatchdogFile | None = None
         self._header: Watching | None = None
         self._timer: GilTimer | None = None
         self._mark: object = object()
@@ -146,15 +146,19 @@ class Watchdog:
             self._look_closer(position, limits)
         return limits.save_s
 
-    def _limits(self, position: Position) -> Limits:
+    def _limits(self, position: Standing) -> Limits:
         if (count := len(flight_recorder.groups())) != self._groups:
             self._groups, self._timeout_s = count, flight_recorder.shortest_timeout_s()
         timeout_s = self._timeout_s or position.timeout_s
         return self._pace.limits(timeout_s, starting=position.starting)
 
-    def _introduce(self, position: Position, limits: Limits) -> None:
+    def _introduce(self, position: Standing, limits: Limits) -> None:
         if not self._file or self._file.rank != position.rank or not self._file.is_open():
-            old, self._file, self._header = self._file, LogFile(self._folder, position.rank), None
+            old, self._file, self._header = (
+                self._file,
+                WatchdogFile(self._folder, position.rank),
+                None,
+            )
             fatal_signals.write_to(self._file.descriptor)
             if self._timer:
                 self._timer.write_to(self._file.descriptor)
@@ -173,7 +177,7 @@ class Watchdog:
             self._header = header
             self._file.write(header)
 
-    def _look_closer(self, position: Position, limits: Limits) -> None:
+    def _look_closer(self, position: Standing, limits: Limits) -> None:
         """No step has ended for a while. Collectives and calls of a model are progress too.
 
         So is a stack that keeps changing, but only where no step is due: a loop may never end.
@@ -219,7 +223,7 @@ class Watchdog:
             self._save(position, pause)
             self._file.sound_alarm()
 
-    def _save(self, position: Position, pause: str | None) -> None:
+    def _save(self, position: Standing, pause: str | None) -> None:
         assert self._file and self._header
         is_first = not self._idle.saved
         self._idle.saved = self._idle.seconds, self._idle.place, pause

@@ -79,7 +79,7 @@ class Repeated:
         return pl.Series(distinct, dtype=self._dtype).gather(np.frombuffer(self._packed, "I"))
 
 
-class Times:
+class TimeColumn:
     """Nanoseconds. Their text is converted once there is much of it."""
 
     def __init__(self, counts: Counter[str]) -> None:

@@ -8,11 +8,11 @@ import polars as pl
 
 from stepscope.common.errors import InputError
 from stepscope.trace import export_schema
-from stepscope.trace.export_schema import ExportedWindow, Labels
+from stepscope.trace.export_schema import ExportedWindow, WorkLabels
 from stepscope.trace.schema import DEVICE, HOST, MARKS, MEMORY, WAITS, Trace, conform
 
 _CAPTURES = Annotated[list[ExportedWindow], msgspec.Meta(min_length=1)]
-_STEPS = dict.fromkeys(export_schema.Step.__struct_fields__, pl.Int64()) | {
+_STEPS = dict.fromkeys(export_schema.ExportedStep.__struct_fields__, pl.Int64()) | {
     "excluded": pl.Boolean()
 }
 
@@ -33,10 +33,10 @@ def with_labels(source: str, work: pl.DataFrame) -> pl.DataFrame:
     """Gives work the kind, category, scope and FLOPs that its `labels` column spells out."""
     texts = [text for text in work["labels"].unique().cast(pl.String) if text]
     try:
-        labels = [msgspec.json.decode(text, type=Labels) for text in texts]
+        labels = [msgspec.json.decode(text, type=WorkLabels) for text in texts]
     except msgspec.DecodeError as error:
         raise _damaged(source, error) from None
-    schema = {name: DEVICE[name] for name in Labels.__struct_fields__}
+    schema = {name: DEVICE[name] for name in WorkLabels.__struct_fields__}
     known = _frame(labels, schema).with_columns(labels=pl.Series(texts, dtype=pl.Categorical))
     work = work.join(known, on="labels", how="left", suffix="_source", maintain_order="left")
     return work.with_columns(

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from stepscope.readers.kineto.builders import Builder, Numbers, Repeated, Times, number_in
+from stepscope.readers.kineto.builders import Builder, Numbers, Repeated, TimeColumn, number_in
 from stepscope.readers.kineto.groups import BEGUN, Grouped
 from stepscope.readers.kineto.text.chunks import Chunks
 from stepscope.readers.kineto.text.stream import EventStream
@@ -65,7 +65,7 @@ class Tables:
 
     def _builder(self, column: str) -> Builder:
         if column == "start":
-            return Times(self.counts)
+            return TimeColumn(self.counts)
         if column in _LISTS:
             return Repeated(pl.Categorical, lambda text: _LIST_SPACING.sub("", text) or None)
         if column in _TEXTS:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepscope.readers.nsight.export import Export, process_of
+from stepscope.readers.nsight.export import NsightDatabase, process_of
 from stepscope.trace.schema import WORK_KIND
 
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
@@ -27,7 +27,7 @@ _MEMORIES = dict(
 )
 
 
-def read_work(export: Export) -> pl.DataFrame:
+def read_work(export: NsightDatabase) -> pl.DataFrame:
     kernels = export.read(_ACTIVITY + "KERNEL", **_WORK, long="demangledName", short="shortName")
     kernels = kernels.with_columns(name_id=pl.coalesce("long", "short"))
     copies = export.read(
@@ -48,7 +48,7 @@ def read_work(export: Export) -> pl.DataFrame:
     return export.keep_whole(work, "device event")
 
 
-def read_calls(export: Export) -> pl.DataFrame:
+def read_calls(export: NsightDatabase) -> pl.DataFrame:
     calls = pl.concat(
         export.read(
             _ACTIVITY + table,
@@ -69,7 +69,7 @@ def read_calls(export: Export) -> pl.DataFrame:
     )
 
 
-def read_waits(export: Export, calls: pl.DataFrame) -> pl.DataFrame:
+def read_waits(export: NsightDatabase, calls: pl.DataFrame) -> pl.DataFrame:
     """Stream syncs, and waits for an event with the last record of that event before them."""
     ids = {"process": process_of("globalPid"), "event": "eventId"}
     syncs = export.read(
@@ -99,7 +99,7 @@ def read_waits(export: Export, calls: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([on_events, waiting.filter(call="StreamSynchronize")], how="diagonal")
 
 
-def _with_names(export: Export, rows: pl.DataFrame, suffix: str = "$") -> pl.DataFrame:
+def _with_names(export: NsightDatabase, rows: pl.DataFrame, suffix: str = "$") -> pl.DataFrame:
     ids = rows["name_id"].unique()
     names = export.look_up(ids).fill_null("(unnamed)").str.replace(suffix, "").cast(pl.Categorical)
     lookup = pl.DataFrame({"name_id": ids, "name": names})

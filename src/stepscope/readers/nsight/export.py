@@ -26,7 +26,7 @@ def pid_of(process: int) -> int:
     return process & 0xFFFFFF
 
 
-class Export:
+class NsightDatabase:
     """Nsight leaves out tables without rows and adds columns by version: both read as null."""
 
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from stepscope.common.errors import ForeignFileError, InputError
 from stepscope.readers.nsight import REPORT_MAGIC, SQLITE_MAGIC
-from stepscope.readers.nsight.export import Export
+from stepscope.readers.nsight.export import NsightDatabase
 from stepscope.readers.source import Source, is_packed
 
 _OLDEST_SCHEMA = (3, 16)
@@ -21,7 +21,7 @@ _AGAIN = "copy it again, or export it again from its .nsys-rep"
 
 
 @contextmanager
-def open_export(path: Path) -> Iterator[Export]:
+def open_export(path: Path) -> Iterator[NsightDatabase]:
     head = Source(path).head()
     _check_start(path, head)
     with ExitStack() as stack:
@@ -40,7 +40,7 @@ def open_export(path: Path) -> Iterator[Export]:
             # Immutable, so that SQLite takes no lock and writes no journal beside the file.
             address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
             connection = stack.enter_context(closing(sqlite3.connect(address, uri=True)))
-            export = Export(path, connection)
+            export = NsightDatabase(path, connection)
             _check_schema(export)
             if _is_cut(head, file):
                 raise InputError(f"{path}: is cut short; {_AGAIN}")
@@ -106,7 +106,7 @@ def _convert(path: Path, report: Path, target: Path) -> Path:
     return target
 
 
-def _check_schema(export: Export) -> None:
+def _check_schema(export: NsightDatabase) -> None:
     if not any(table.startswith(_OWN_TABLES) for table in export.tables):
         raise ForeignFileError(
             f"{export.path}: is a SQLite file, but no Nsight Systems export. In place of rocprof's "

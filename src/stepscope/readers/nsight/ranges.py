@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepscope.readers.nsight.export import Export, process_of
+from stepscope.readers.nsight.export import NsightDatabase, process_of
 from stepscope.trace.schema import HOST_KIND
 
 _RANGE_TYPES = "eventType IN (59, 60, 70, 71)"  # push/pop and start/end, live or from NVTXT files
@@ -16,7 +16,7 @@ _OPERATOR = (
 )
 
 
-def read_ranges(export: Export, last_call_ns: int) -> pl.DataFrame:
+def read_ranges(export: NsightDatabase, last_call_ns: int) -> pl.DataFrame:
     pieces = export.pieces(
         "NVTX_EVENTS",
         _RANGE_TYPES,
@@ -34,7 +34,7 @@ def read_ranges(export: Export, last_call_ns: int) -> pl.DataFrame:
     return _tell_domains_apart(export, _mark_operators(ranges))
 
 
-def _left_open(export: Export, last_call_ns: int) -> pl.Expr:
+def _left_open(export: NsightDatabase, last_call_ns: int) -> pl.Expr:
     """nsys stamps a range that is open at exit by the system's clock, not the session's."""
     clock = export.read("TARGET_INFO_SESSION_START_TIME", ns="systemClockNs")["ns"].drop_nulls()
     length = export.read("ANALYSIS_DETAILS", ns="duration")["ns"].drop_nulls()
@@ -45,7 +45,7 @@ def _left_open(export: Export, last_call_ns: int) -> pl.Expr:
     return is_late & (pl.col("start") >= pl.lit(max(clock[0], *length, 0)))
 
 
-def _with_text(export: Export, rows: pl.DataFrame) -> pl.DataFrame:
+def _with_text(export: NsightDatabase, rows: pl.DataFrame) -> pl.DataFrame:
     registered = export.look_up(rows["text_id"])
     return rows.with_columns(text=pl.coalesce("text", registered, pl.lit("(unnamed)")))
 
@@ -84,7 +84,7 @@ def _mark_operators(ranges: pl.DataFrame) -> pl.DataFrame:
     ).drop("has_id")
 
 
-def _tell_domains_apart(export: Export, ranges: pl.DataFrame) -> pl.DataFrame:
+def _tell_domains_apart(export: NsightDatabase, ranges: pl.DataFrame) -> pl.DataFrame:
     """A name that several domains use becomes "domain:name", except in the default domain."""
     domains = export.read(
         "NVTX_EVENTS",

@@ -8,7 +8,7 @@ import polars as pl
 
 from stepscope.common.errors import InputError
 from stepscope.readers.nsight import cuda
-from stepscope.readers.nsight.export import Export, pid_of
+from stepscope.readers.nsight.export import NsightDatabase, pid_of
 from stepscope.readers.nsight.ranges import read_ranges
 from stepscope.trace.columns import ints
 from stepscope.trace.schema import DEVICE, HOST, HOST_KIND, WAITS, Identity, Trace, conform
@@ -25,7 +25,7 @@ _LAUNCHERS = (
 _PROBLEM = "severity IN (2, 3)"  # warnings and errors
 
 
-def read_ranks(export: Export) -> list[Trace]:
+def read_ranks(export: NsightDatabase) -> list[Trace]:
     work, calls = cuda.read_work(export), cuda.read_calls(export)
     ranges = read_ranges(export, int(ints(calls, "end").max(initial=0)))
     waits = cuda.read_waits(export, calls)
@@ -49,7 +49,7 @@ def read_ranks(export: Export) -> list[Trace]:
 
 
 def _choose_processes(
-    export: Export, work: pl.DataFrame, calls: pl.DataFrame, ranges: pl.DataFrame
+    export: NsightDatabase, work: pl.DataFrame, calls: pl.DataFrame, ranges: pl.DataFrame
 ) -> list[int]:
     """Beside processes that use a GPU, the others are launchers and loader workers, not ranks."""
     launches = calls.unique(["process", "name"]).filter(
@@ -72,7 +72,11 @@ def _choose_processes(
 
 
 def _split_devices(
-    export: Export, identity: Identity, host: pl.DataFrame, work: pl.DataFrame, waits: pl.DataFrame
+    export: NsightDatabase,
+    identity: Identity,
+    host: pl.DataFrame,
+    work: pl.DataFrame,
+    waits: pl.DataFrame,
 ) -> Iterator[Trace]:
     if work.is_empty():
         yield Trace(identity=identity, host=conform(host, HOST))
@@ -93,7 +97,7 @@ def _split_devices(
         )
 
 
-def read_identity(export: Export) -> Identity:
+def read_identity(export: NsightDatabase) -> Identity:
     """With the rank of the process that nsys started."""
     starts = export.read("TARGET_INFO_SESSION_START_TIME", ns="utcEpochNs")["ns"].drop_nulls()
     hosts = export.read("TARGET_INFO_SYSTEM_ENV", "name = 'Hostname'", value="value")["value"]
@@ -107,7 +111,7 @@ def read_identity(export: Export) -> Identity:
     )
 
 
-def with_device(export: Export, identity: Identity, index: int) -> Identity:
+def with_device(export: NsightDatabase, identity: Identity, index: int) -> Identity:
     """Events carry CUDA's number for a GPU, which differs by process from Nsight's own."""
     numbers = export.read("TARGET_INFO_CUDA_DEVICE", gpu="gpuId", cuda="cudaId", pid="pid")
     gpus = export.read(
@@ -130,7 +134,7 @@ def with_device(export: Export, identity: Identity, index: int) -> Identity:
     )
 
 
-def quote_problems(export: Export, about: str) -> str | None:
+def quote_problems(export: NsightDatabase, about: str) -> str | None:
     """Nsight's own warnings that match a pattern, but none that spells out a variable."""
     texts = export.read("DIAGNOSTIC_EVENT", _PROBLEM, text="text")["text"].drop_nulls()
     chosen = [
@@ -141,7 +145,7 @@ def quote_problems(export: Export, about: str) -> str | None:
     return "Nsight says: " + " ".join(chosen[:4]) if chosen else None
 
 
-def _read_rank(export: Export) -> tuple[int | None, int | None]:
+def _read_rank(export: NsightDatabase) -> tuple[int | None, int | None]:
     rows = export.read(
         "META_DATA_CAPTURE", "name = 'PROCESS_0:ENVIRONMENT_VARIABLE'", value="value"
     )

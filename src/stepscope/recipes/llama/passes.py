@@ -39,7 +39,7 @@ class Accumulation:
         utils.clip_grad_norm_(self.model.parameters(), max_norm, foreach=True)
 
 
-class Pipeline:
+class PipelinePasses:
     def __init__(self, parts: list[Llama], options: TrainOptions, mesh: DeviceMesh) -> None:
         from torch.distributed import pipelining  # slow to import
 

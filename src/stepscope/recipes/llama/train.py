@@ -9,7 +9,7 @@ from stepscope.recipes.llama import faults
 from stepscope.recipes.llama.data import StepBatches
 from stepscope.recipes.llama.model import joined
 from stepscope.recipes.llama.options import TrainOptions
-from stepscope.recipes.llama.passes import Accumulation, Pipeline
+from stepscope.recipes.llama.passes import Accumulation, PipelinePasses
 from stepscope.recipes.llama.sharding import build_mesh, build_model, place
 
 LR_WARMUP_STEPS = 10
@@ -20,7 +20,9 @@ def train(options: TrainOptions, device: torch.device) -> None:
     mesh = build_mesh(options, device)
     parts = [build_model(options, mesh, chunk) for chunk in range(options.chunks)]
     model = joined(parts)
-    passes = (Pipeline if options.pipeline_parallel > 1 else Accumulation)(parts, options, mesh)
+    passes = (PipelinePasses if options.pipeline_parallel > 1 else Accumulation)(
+        parts, options, mesh
+    )
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )
@@ -55,7 +57,9 @@ def train(options: TrainOptions, device: torch.device) -> None:
 
 
 @stepscope.region("optimizer")
-def _update(passes: Accumulation | Pipeline, optimizer: torch.optim.Optimizer, lr: float) -> None:
+def _update(
+    passes: Accumulation | PipelinePasses, optimizer: torch.optim.Optimizer, lr: float
+) -> None:
     passes.clip_gradients(max_norm=1.0)
     for group in optimizer.param_groups:
         group["lr"] = lr

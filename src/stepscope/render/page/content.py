@@ -17,7 +17,7 @@ from stepscope.analysis.documents.summary import summarise
 from stepscope.analysis.documents.utilisation import FlopOptions
 from stepscope.analysis.documents.whatif import predict
 from stepscope.analysis.findings.finding import Finding
-from stepscope.analysis.findings.kinds.slowdown import Slowdown
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.job import memory
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
@@ -176,7 +176,9 @@ def later_capture(run: LoadedJob, findings: list[Finding]) -> LoadedJob | None:
     later = [w for rank in whole.ranks for w in rank.timed if w.identity.source not in first]
     if not later:
         return None
-    compared = next((f.details.traces for f in findings if isinstance(f.details, Slowdown)), [])
+    compared = next(
+        (f.details.traces for f in findings if isinstance(f.details, SlowdownEvidence)), []
+    )
 
     def preference(window: Window) -> tuple[bool, int]:
         return PurePath(window.identity.source).name in compared[-1:], window.identity.origin_ns

@@ -6,7 +6,7 @@ from msgspec import Struct
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.compiling import Recompiling
-from stepscope.analysis.findings.kinds.slowdown import Slowdown
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.findings.kinds.uneven_steps import SlowSteps
 from stepscope.analysis.job.job import Job
 from stepscope.common.text import printable
@@ -85,7 +85,7 @@ def attempts(job: Job) -> dict[int, tuple[int, int]]:
 
 def _first_step(finding: Finding) -> int | None:
     match finding.details:
-        case Slowdown(from_step=step) | SlowSteps(steps=[step, *_]):
+        case SlowdownEvidence(from_step=step) | SlowSteps(steps=[step, *_]):
             return step
         case Recompiling(recompiles=[costliest, *_]):
             return costliest.step

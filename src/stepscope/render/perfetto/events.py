@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from stepscope.trace.export_schema import Labels
+from stepscope.trace.export_schema import WorkLabels
 
 Event = dict[str, Any]
 
@@ -63,7 +63,7 @@ def host_events(rows: pl.DataFrame) -> Iterator[Event]:
 
 def work_events(rows: pl.DataFrame) -> Iterator[Event]:
     for row in rows.iter_rows(named=True):
-        labels = Labels(row["kind"], row["category"], row["framework_name"], row["flops"])
+        labels = WorkLabels(row["kind"], row["category"], row["framework_name"], row["flops"])
         category = _WORK_CATEGORIES.get(row["category"], "kernel")
         yield _slice(row, category, _args(row, _WORK_ARGS) | {"stepscope": labels})
 

@@ -59,7 +59,7 @@ class _Layout:
 
     def describe(self) -> export_schema.ExportedWindow:
         trace, steps = self._exhibit.trace, self._exhibit.trace.steps
-        rows = self._moved(steps.table).select(export_schema.Step.__struct_fields__)
+        rows = self._moved(steps.table).select(export_schema.ExportedStep.__struct_fields__)
         return export_schema.ExportedWindow(
             rank=self._exhibit.rank,
             host_pid=self._host_pid,
@@ -72,9 +72,9 @@ class _Layout:
                 function=steps.function,
                 numbered=steps.numbered,
                 on_host_clock=steps.on_host_clock,
-                rows=[export_schema.Step(*row) for row in rows.iter_rows()],
+                rows=[export_schema.ExportedStep(*row) for row in rows.iter_rows()],
             ),
-            marks=[export_schema.Mark(**row) for row in self._moved(trace.marks).to_dicts()],
+            marks=[export_schema.MarkedRange(**row) for row in self._moved(trace.marks).to_dicts()],
             device_lost=trace.device_lost,
             clock_offset_ns=self._exhibit.clock_offset_ns,
             **{name: getattr(trace.identity, name) for name in export_schema.IDENTITY},

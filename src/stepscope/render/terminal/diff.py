@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from stepscope.analysis.documents.diff.document import Diff, SideEntry
-from stepscope.analysis.documents.diff.steps import Difference, Gate
+from stepscope.analysis.documents.diff.steps import Gate, TimeDifference
 from stepscope.analysis.measure.work import WorkChange
 from stepscope.common.text import plural
 from stepscope.render.cells import duration, one_line, plain
@@ -61,7 +61,7 @@ def _clipped(*parts: Text | str | tuple[str, str]) -> Text:
     return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
-def _figures(row: Difference | WorkChange) -> str:
+def _figures(row: TimeDifference | WorkChange) -> str:
     change = row.change_ms
     signed = f"{'+' if change > 0 else ''}{duration(change)}"
     return f"{duration(row.before_ms):>9} {duration(row.after_ms):>9} {signed:>10}"

@@ -10,7 +10,7 @@ from stepscope.common.records import fit
 
 
 def install() -> None:
-    request = msgspec.json.decode(os.environ[fit.REQUEST], type=fit.Request)
+    request = msgspec.json.decode(os.environ[fit.REQUEST], type=fit.FitRequest)
     if request.gpus > 1:  # as torchrun would, for rank 0
         os.environ.update(
             RANK="0",

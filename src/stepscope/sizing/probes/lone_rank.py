@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from wrapt import wrap_function_wrapper
 
-from stepscope.common.records.fit import Request
+from stepscope.common.records.fit import FitRequest
 from stepscope.live.torch_private import distributed as private
 
 
-def watch(request: Request) -> None:
+def watch(request: FitRequest) -> None:
     def meet(*_: object, **__: object) -> Iterator[tuple[object, int, int]]:
         yield dist.HashStore(), 0, request.gpus  # type: ignore[attr-defined]
 

@@ -31,7 +31,7 @@ class _NoOptimizer:
     param_groups = ()
 
 
-def watch(request: fit.Request) -> None:
+def watch(request: fit.FitRequest) -> None:
     def start() -> None:
         Finalize(None, _write, [Path(request.folder)], exitpriority=2)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from stepscope.common.records.fit import Request
+from stepscope.common.records.fit import FitRequest
 from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live.torch_private import modules
 
 _LARGE_BYTES = 1 << 20  # the virtual GPU copies no values of more
 
 
-def watch(_: Request) -> None:
+def watch(_: FitRequest) -> None:
     for name in ("uniform_", "normal_"):
         patch(torch.Tensor, name, _unless_large)
     for name in ("trunc_normal_", "orthogonal_"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stepscope.common.records.fit import Request
+from stepscope.common.records.fit import FitRequest
 from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live.torch_private import compiler
 from stepscope.virtual_gpu import probe
@@ -25,7 +25,7 @@ _HOLDS = re.compile(r"isfinite|^\s*assert (?!not\b)")  # which a healthy job pas
 places: dict[str, None] = {}  # in order
 
 
-def watch(_: Request) -> None:
+def watch(_: FitRequest) -> None:
     patch(torch.Tensor, "__bool__", _as_branch)
     for name in ("item", "tolist", "cpu", "__int__", "__index__", "__float__"):
         patch(torch.Tensor, name, _as_read)

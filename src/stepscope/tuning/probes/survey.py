@@ -20,7 +20,7 @@ from wrapt import register_post_import_hook
 from stepscope.live import ranks
 from stepscope.live.torch_private import compiler, trials
 from stepscope.tuning import records
-from stepscope.tuning.records import Call, Model, Position, Request, Stack, Survey
+from stepscope.tuning.records import CallSite, Model, Position, Request, Stack, Survey
 
 _OURS = Path(records.__file__).resolve().parents[1]
 _BACKWARDS_WITHOUT_OPTIMIZER = 10  # after which the script is taken to have none
@@ -41,7 +41,7 @@ class Surveyor:
 
     def __init__(self, request: Request) -> None:
         self._folder, self._root = Path(request.folder), Path(request.root)
-        self._calls: dict[tuple[str, int], tuple[Any, Call]] = {}
+        self._calls: dict[tuple[str, int], tuple[Any, CallSite]] = {}
         self._made: dict[int, Stack] = {}
         self._modules = WeakValueDictionary[int, nn.Module]()  # those in `_made`
         self._called: dict[int, tuple[nn.Module, list[Stack]]] = {}
@@ -128,7 +128,7 @@ class Surveyor:
                 name: value if type(value) in (bool, int, float, str) else None
                 for name, value in bound.arguments.items()
             }
-            self._calls[kind, id(made)] = made, Call(self._stack(), values, names, list(kwargs))
+            self._calls[kind, id(made)] = made, CallSite(self._stack(), values, names, list(kwargs))
 
     def _note_module(self, _: object, module: nn.Module, *__: object) -> None:
         self._made[id(module)], self._modules[id(module)] = self._stack(outside=module), module

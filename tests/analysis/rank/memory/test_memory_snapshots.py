@@ -26,7 +26,8 @@ from stepscope.analysis.rank.memory.stacks import origins_of
 from stepscope.cli.commands.diff import diff
 from stepscope.cli.commands.report import report
 from stepscope.cli.commands.table import table
-from stepscope.trace.snapshot_schema import Frame, Stack
+from stepscope.common.records.watchdog_log import Frame
+from stepscope.trace.snapshot_schema import Stack
 
 MIB = 1 << 20
 

@@ -36,15 +36,15 @@ class Gate(Struct):
     reason: str
 
 
-class Difference(Struct):
+class TimeDifference(Struct):
     before_ms: float
     after_ms: float
     change_ms: float
 
 
-class BreakdownChange(Difference, rename={"basis": "from"}):
+class BreakdownChange(TimeDifference, rename={"basis": "from"}):
     basis: str
-    parts: dict[str, Difference]
+    parts: dict[str, TimeDifference]
 
 
 @dataclass(frozen=True)
@@ -158,8 +158,8 @@ def breakdown_change(before: Timing, after: Timing) -> BreakdownChange | None:
     for means in (old, new):
         means["rest"] = means["time"] - means["input"]
 
-    def row(column: str) -> Difference:
-        return Difference(old[column], new[column], new[column] - old[column])
+    def row(column: str) -> TimeDifference:
+        return TimeDifference(old[column], new[column], new[column] - old[column])
 
     parts = PARTS if are_traced else ("input", "rest")
     basis = "trace" if are_traced else "meter"

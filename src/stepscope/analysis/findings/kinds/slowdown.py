@@ -40,7 +40,7 @@ _CAPTURE = Fix(
 )
 
 
-class Slowdown(Struct, kw_only=True):
+class SlowdownEvidence(Struct, kw_only=True):
     from_step: int
     pattern: str  # "shift" or "drift"
     before_ms: float
@@ -104,7 +104,7 @@ def _finding(job: Job, pattern: Pattern, closer: Closer | None) -> Finding:
         evidence=evidence,
         fix=fix,
         assumption="all steps keep the old pace; the saving is on the whole run's mean step",
-        details=Slowdown(
+        details=SlowdownEvidence(
             from_step=pattern.from_step,
             pattern=pattern.kind,
             before_ms=pattern.before_ms,

@@ -59,7 +59,7 @@ class Pattern(Struct, kw_only=True):
 
 
 @dataclass(frozen=True)
-class History:
+class StepHistory:
     series: Series
     patterns: list[Pattern]  # in order of their first steps
     recompiles: list[Recompile]
@@ -86,7 +86,7 @@ class History:
         return float(costs[locate(self.series.keys, keys)[1]].sum()) / max(len(self.series.ns), 1)
 
 
-def read_history(logs: list[MeterLog]) -> History:
+def read_history(logs: list[MeterLog]) -> StepHistory:
     series = series_of(logs)
     logarithms = np.log(series.ns)
     cycle = cycle_length(logarithms)
@@ -107,7 +107,7 @@ def read_history(logs: list[MeterLog]) -> History:
         for each in beside:
             if each.steps[change.changed].mean() >= _MOSTLY > each.steps[change.usual].mean():
                 pattern.coincides, pattern.cause = each.when, f"{pattern.cause}, {each.when}"
-    return History(series, patterns, recompiles(logs), cuts, beside)
+    return StepHistory(series, patterns, recompiles(logs), cuts, beside)
 
 
 def _pattern(

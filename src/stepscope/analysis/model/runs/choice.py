@@ -23,7 +23,7 @@ _MOST_LISTED = 4
 
 
 @dataclass
-class Run:
+class TrainingRun:
     """One training, with every attempt that went on with it and the traces that they took."""
 
     attempts: list[Attempt] = field(default_factory=list)
@@ -85,18 +85,18 @@ def choose_run(
     return [window for window in windows if id(window) in kept], logs_of(run.attempts), notices
 
 
-def find_runs(windows: Sequence[Window], logs: Sequence[MeterLog]) -> list[Run]:
+def find_runs(windows: Sequence[Window], logs: Sequence[MeterLog]) -> list[TrainingRun]:
     attempts = find_attempts(logs)
-    runs, strays = [Run(each) for each in chain(attempts)], list[Window]()
+    runs, strays = [TrainingRun(each) for each in chain(attempts)], list[Window]()
     places = {id(attempt): run.outdated for run in runs for attempt in run.attempts}
     places |= {id(attempt): run.windows for run in runs for attempt in counted(run.attempts)}
     for window in windows:
         places.get(id(attempt_of(window, attempts)), strays).append(window)
-    runs += [Run(windows=each) for each in unmetered_runs(strays)]
+    runs += [TrainingRun(windows=each) for each in unmetered_runs(strays)]
     runs.sort(key=lambda run: run.span[1])
-    return [run for run in runs if not run.is_empty] or runs[-1:] or [Run()]
+    return [run for run in runs if not run.is_empty] or runs[-1:] or [TrainingRun()]
 
 
-def _listing(runs: list[Run]) -> str:
+def _listing(runs: list[TrainingRun]) -> str:
     entries = [f"{n} is {run}" for n, run in enumerate(runs, 1) if run.attempts or run.windows]
     return "; ".join((["…"] if len(entries) > _MOST_LISTED else []) + entries[-_MOST_LISTED:])

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from stepscope.analysis.rank.memory.history import Origin, Phase
 from stepscope.common.records.snapshot_notes import ModelPart
-from stepscope.trace.snapshot_schema import Frame, Stack
+from stepscope.common.records.watchdog_log import Frame
+from stepscope.trace.snapshot_schema import Stack
 
 LOSS = re.compile(r"cross_?entropy|log_?softmax|nll_loss|_loss$|Loss$|^loss_", re.IGNORECASE)
 _TORCH = re.compile(

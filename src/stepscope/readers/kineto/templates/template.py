@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from stepscope.readers.kineto.events import UNDECODABLE, Args, Event
 from stepscope.readers.kineto.groups import FLOW_PHASES
 from stepscope.readers.kineto.templates.slices import MOST_DECIMALS, MOST_WHOLE
-from stepscope.readers.kineto.text.repair import Edit, repair_common_faults
+from stepscope.readers.kineto.text.repair import Splice, repair_common_faults
 
 COMMA = re.compile(rb"\s*,\s*(?=\{)")  # before an event
 # The forms of a value. A constant has no digit, and a number no exponent and not too many digits.
@@ -61,7 +61,7 @@ def template_of(text: bytes) -> Template | None:
     return _of_valid(repaired[:-1], comma.end(), edits)
 
 
-def _of_valid(text: bytes, start: int, edits: list[Edit]) -> Template | None:
+def _of_valid(text: bytes, start: int, edits: list[Splice]) -> Template | None:
     event, base = memoryview(text)[start:], _address(text)
     try:
         example, (*own, args) = _decode(event), msgspec.structs.astuple(_locate(event))
@@ -76,7 +76,7 @@ def _of_valid(text: bytes, start: int, edits: list[Edit]) -> Template | None:
     return Template(example, b"".join(places), len(edits))
 
 
-def _place(value: Raw, base: int, edits: list[Edit]) -> bytes:
+def _place(value: Raw, base: int, edits: list[Splice]) -> bytes:
     if not _DIGIT.search(value):
         return _ANYWHERE
     start = _address(value) - base

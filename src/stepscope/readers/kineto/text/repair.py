@@ -49,13 +49,13 @@ class UnfinishedError(Exception):
     """The text ends inside the value."""
 
 
-class Edit(NamedTuple):
+class Splice(NamedTuple):
     start: int
     end: int
     value: bytes  # that takes the place of what is between
 
 
-def repair_common_faults(events: bytes) -> tuple[bytes, list[Edit]]:
+def repair_common_faults(events: bytes) -> tuple[bytes, list[Splice]]:
     """One quick pass over a list of events, since a writer repeats its faults."""
     pieces, edits, done = [], [], 0
     for fault in _FAULT.finditer(events):
@@ -64,7 +64,7 @@ def repair_common_faults(events: bytes) -> tuple[bytes, list[Edit]]:
             start, value = fault.start(body) - 1, valid_string(fault[body]) or b""
         if value:
             pieces += [events[done:start], value]
-            edits.append(Edit(start, done := fault.end(), value))
+            edits.append(Splice(start, done := fault.end(), value))
     return b"".join([*pieces, events[done:]]), edits
 
 

@@ -9,7 +9,7 @@ import polars as pl
 from stepscope.analysis.findings.evidence import Where
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
-from stepscope.analysis.findings.kinds.slowdown import Slowdown
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.findings.later_captures import function_name
 from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
 from stepscope.analysis.rank.losses import lost_time, sync_time
@@ -67,7 +67,7 @@ def _highlight(
         return _lateness(finding, stretch, events, lost)
     if stretch.rank not in finding.ranks:
         return None
-    if isinstance(finding.details, Slowdown):
+    if isinstance(finding.details, SlowdownEvidence):
         return _slowdown(finding.details, stretch, events, lost)
     if kind == "sync":
         time, calls, costs = sync_time(trace, lost)
@@ -94,7 +94,7 @@ def _highlight(
 
 
 def _slowdown(
-    slowdown: Slowdown, stretch: Stretch, events: pl.DataFrame, lost: dict[str, Intervals]
+    slowdown: SlowdownEvidence, stretch: Stretch, events: pl.DataFrame, lost: dict[str, Intervals]
 ) -> Highlight | None:
     """Marks the part that grew, in the places that were named, in steps of the slow pace."""
     if (stretch.steps["step"] < slowdown.from_step).any():
