@@ -143,6 +143,12 @@ ON_THE_CPU = {
         "dynamic=True",
         "torch._dynamo.config.recompile_limit = 64",
     ),
+    "eager evaluation": (
+        "model.compile(backend='eager')\ntrain()\n"
+        "with torch._dynamo.config.patch(error_on_recompile=True), torch.no_grad(), {0}:\n"
+        "    model(x)",
+        'torch.compiler.set_stance("force_eager")',
+    ),
     "scheduled optimizer": (
         _SCHEDULED,
         *("foreach=True", "step = torch.compile(optimizer.step)", "lr=torch.tensor(lr)"),

@@ -190,6 +190,22 @@ def test_recompiles_are_named_in_place_of_a_guess(tmp_path):
     assert report["plan"][0]["predicted_ms"] == pytest.approx(100, rel=0.02)
 
 
+def test_a_recompile_within_an_evaluation_is_no_saving_of_a_step(tmp_path):
+    guard = "GLOBAL_STATE changed: grad_mode"
+    events = [
+        (step, 4000, Compile("forward", "/a/model.py", 16, f"0/{step}", True, guard))
+        for step in (20, 61)
+    ]
+    times = noisy(100) + 4000 * (STEP[:100] == 20)  # the second fell into a pause
+    write(tmp_path, times, 0, 1, events, excluded={0: "warmup"})
+
+    report = stepscope.load(tmp_path).report()
+
+    [found] = report["findings"]
+    assert found["fix_id"] == "eager_evaluation"
+    assert report["plan"][0]["predicted_ms"] == pytest.approx(100, rel=0.02)
+
+
 def test_more_work_at_fixed_intervals_is_not_blamed_on_the_batches(tmp_path):
     factor = 1 + 2 * (STEP % 5 == 1)
     report = stepscope.load(write(tmp_path, noisy() * factor, tokens=1000 * factor)).report()

@@ -27,6 +27,11 @@ _FOR_VALUES = Fix(
     "Keep what that guard reads the same in every step: pass a number that changes as a tensor, "
     "or move it out of the compiled function.",
 )
+_FOR_EVALUATION = Fix(
+    "eager_evaluation",
+    "Evaluation gets compiled code of its own, once. If the run is too short to repay that, "
+    'evaluate and generate under torch.compiler.set_stance("force_eager").',
+)
 
 
 class Recompiling(Struct):
@@ -72,6 +77,12 @@ def _fix(is_recompiling: bool, setup: Setup) -> Fix:
     )
 
 
+def _for_guard(guard: str) -> Fix:
+    if re.search(r"grad_mode|\.training\b", guard):
+        return _FOR_EVALUATION
+    return _FOR_SIZES if re.search("size|shape", guard) else _FOR_VALUES
+
+
 def _logged(job: Job) -> Iterator[Finding]:
     history = job.history
     if not (len(history.series.ns) and (late := history.late_recompiles)):
@@ -100,7 +111,7 @@ def _logged(job: Job) -> Iterator[Finding]:
             plural(len(late), "recompile"),
             f"in step {own[0].step:,} this guard failed: {guard}" if guard else "no guard named",
         ],
-        fix=_FOR_SIZES if re.search("size|shape", guard or "") else _FOR_VALUES,
+        fix=_for_guard(guard or ""),
         details=Recompiling(total, sorted(late, key=lambda each: -each.cost_ms)[:_LISTED]),
         problem="the recompiles",
         cause="compile",

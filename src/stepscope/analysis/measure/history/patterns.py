@@ -80,10 +80,14 @@ class StepHistory:
 
     @property
     def recompiling_ms(self) -> float:
-        """What they add to the mean timed step."""
+        """What they add to the mean timed step. One within a pause leaves its step as it was."""
         keys = np.array([key_of(each.attempt, each.step or 0) for each in self.recompiles], int)
-        costs = np.array([each.cost_ms for each in self.recompiles])
-        return float(costs[locate(self.series.keys, keys)[1]].sum()) / max(len(self.series.ns), 1)
+        rows, found = locate(self.series.keys, keys)
+        if not found.any():
+            return 0
+        costs, ms = np.array([each.cost_ms for each in self.recompiles]), self.series.ns / 1e6
+        by_step = np.bincount(rows[found], costs[found], len(ms))
+        return float(np.minimum(by_step, ms - np.quantile(ms, 0.1)).clip(0).mean())
 
 
 def read_history(logs: list[MeterLog]) -> StepHistory:
