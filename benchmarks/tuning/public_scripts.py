@@ -13,8 +13,9 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
 
 # The folder, the command, and how the lines begin that it prints at a fixed interval of steps.
@@ -41,7 +42,7 @@ ROUNDS, SECONDS = 4, 3
 
 
 def own_pace(folder, command, prefix):
-    """Seconds from one of the script's progress lines to the next, after the first three."""
+    """The median time from one of the script's progress lines to the next, after the third."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "start_new_session": True}
     with subprocess.Popen(
         [sys.executable, *command], cwd=folder, env=ENVIRONMENT, **options
@@ -53,7 +54,7 @@ def own_pace(folder, command, prefix):
                 if len(times) > 6 and times[-1] - times[3] > SECONDS:
                     break
         os.killpg(job.pid, signal.SIGKILL)
-    return (times[-1] - times[3]) / (len(times) - 4)
+    return median(after - before for before, after in pairwise(times[3:]))
 
 
 def own_gain(folder, patch, command, prefix):

@@ -9,14 +9,14 @@ from support.trials import TRANSFORMER, changed
 
 from stepscope.launch.guard.trial import TrialError
 from stepscope.render.terminal.tuning import tuning_view
-from stepscope.tuning.runs import BudgetError, Check, TimedRun, TimedStep
+from stepscope.tuning.runs import BudgetError, Check, TimedRun, TimedStep, steady
 from stepscope.tuning.tuner import Tuner
 
 
 class FakeRunner:
     """A step is 40 ms of input, 10 of optimizer and 50 more. Workers take 2 s to start."""
 
-    seconds_left = 100
+    seconds_left = budget_s = 100
 
     def __init__(self, check, script, timed_runs):
         self._check, self._script, self._timed_runs = check, script, timed_runs
@@ -96,6 +96,17 @@ def test_fixes_are_tried_best_first_and_on_top_of_each_other_and_a_failure_stops
     console = Console(record=True, width=200)
     console.print(tuning_view(result))
     assert "2.00 times as fast (1.84 to 2.17×), with the same training" in console.export_text()
+
+
+def test_compiling_in_a_later_step_is_start_up_and_no_part_of_either_pace():
+    old = TimedRun(9, [{n: TimedStep(n / 10, 100 + 90 * (n == 7), 0) for n in range(20)}], 20, 0)
+    steps = {n: TimedStep(n / 20 + 3 * (n > 7), 50 + 3000 * (n == 7), 0) for n in range(20)}
+    new = TimedRun(9, [steps], 20, 0, compiling_s={7: 3})
+
+    places = steady(range(4, 20), old, new)
+
+    assert (old.step_ms(places), new.step_ms(places)) == (100, 50)
+    assert new.startup_s(places) - old.startup_s(places) == pytest.approx(3)
 
 
 def test_what_was_proved_before_the_budget_ran_out_is_the_patch(tune):

@@ -1,7 +1,8 @@
 """Puts one change on trial: is it the same training, and is it faster?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import ceil, inf
 from statistics import geometric_mean, median
 
@@ -9,7 +10,7 @@ from stepscope.common.records.tuning import Trial
 from stepscope.tuning import numerics, speed
 from stepscope.tuning.numerics import Updates
 from stepscope.tuning.patches import Files
-from stepscope.tuning.runs import CHECKED_STEPS, Check, Runner, TimedRun
+from stepscope.tuning.runs import CHECKED_STEPS, Check, Runner, TimedRun, steady
 
 _ROUND = 8  # steps; workers hand their batches over in bursts, and a window holds whole ones
 _LEAST_S, _MOST_S, _MOST_STEPS = 1.0, 10.0, 4000  # of a window
@@ -33,12 +34,12 @@ class Prover:
         self.speedups: list[speed.Speedup] = []  # theirs
         self._runner, self._progress = runner, progress
         self._most_steps: float = inf  # that the script has
+        self._window_s = min(max(base.check.run.seconds / 2, _LEAST_S), _MOST_S)
 
     def window(self, batches_ahead: int = 0) -> range:
         """The steps to time. They begin once the batches that were read ahead are used up."""
         ahead = max(batches_ahead, self.base.check.survey.batches_ahead)
-        seconds = min(max(self.base.check.run.seconds / 2, _LEAST_S), _MOST_S)
-        count = max(min(1000 * seconds / self.base.step_ms, _MOST_STEPS), ahead)
+        count = max(min(1000 * self._window_s / self.base.step_ms, _MOST_STEPS), ahead)
         count = _ROUND * ceil(count / _ROUND)
         first = max(4, count // 4, ahead + ahead // 2)
         if first + count >= self._most_steps:
@@ -70,7 +71,7 @@ class Prover:
         while True:
             self._progress(f"{trial.name}: timing pair {len(pairs) + 1}")
             pairs.append(self._pair(files, batches_ahead, patience_s, len(pairs)))
-            window = self.window(batches_ahead)
+            window = steady(self.window(batches_ahead), *chain(*pairs))
             ratios = [old.step_ms(window) / new.step_ms(window) for old, new in pairs]
             self._describe(trial, pairs, window, speed.speedup(ratios), check)
             if verdict := speed.verdict(ratios):
@@ -102,7 +103,7 @@ class Prover:
         self,
         trial: Trial,
         pairs: list[tuple[TimedRun, TimedRun]],
-        window: range,
+        window: Sequence[int],
         found: speed.Speedup,
         check: Check,
     ) -> None:

@@ -5,18 +5,20 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import msgspec
 
-from stepscope.common.records.meter_log import StepsLine
+from stepscope.analysis.measure.history.compiles import compile_times
+from stepscope.analysis.measure.history.series import key_of
 from stepscope.launch.guard.trial import TrialError, run_trial
 from stepscope.launch.hooks.registry import with_plugin
+from stepscope.readers import meter_log
 from stepscope.tuning import patches, probes, records
 from stepscope.tuning.numerics import Updates
 from stepscope.tuning.patches import Files
@@ -43,25 +45,32 @@ class TimedRun:
     ranks: list[dict[int, TimedStep]]  # each one's timed steps, by their place in the run
     steps: int  # timed or not
     peak_memory_bytes: int | None
+    compiling_s: dict[int, float] = field(default_factory=dict)  # by the place of its step
 
-    def timed(self, window: range) -> list[TimedStep]:
-        """The slowest rank's."""
-        ranks = [[rank[n] for n in window if n in rank] for rank in self.ranks]
+    def timed(self, places: Sequence[int]) -> list[TimedStep]:
+        """Returns the slowest rank's steps."""
+        ranks = [[rank[n] for n in places if n in rank] for rank in self.ranks]
         if not ranks or not all(ranks):
             raise TrialError(f"the script ended after {self.steps} steps, which is too few to time")
         return max(ranks, key=lambda steps: fmean(step.ms for step in steps))
 
-    def step_ms(self, window: range) -> float:
+    def step_ms(self, places: Sequence[int]) -> float:
         """The mean, since a loader's workers make most steps quick and some slow."""
-        return fmean(step.ms for step in self.timed(window))
+        return fmean(step.ms for step in self.timed(places))
 
-    def input_share(self, window: range) -> float:
-        waits = (fmean(rank[n].input_ms for n in window if n in rank) for rank in self.ranks)
-        return min(self.step_ms(window), max(waits)) / self.step_ms(window)
+    def input_share(self, places: Sequence[int]) -> float:
+        waits = (fmean(rank[n].input_ms for n in places if n in rank) for rank in self.ranks)
+        return min(self.step_ms(places), max(waits)) / self.step_ms(places)
 
-    def startup_s(self, window: range) -> float:
-        """The time before the window, beyond what its steps would take at the later pace."""
-        return self.timed(window)[0].start_s - window.start * self.step_ms(window) / 1000
+    def startup_s(self, places: Sequence[int]) -> float:
+        """The time before these steps, beyond that of steps at their pace, and later compiling."""
+        later = sum(seconds for n, seconds in self.compiling_s.items() if n > places[0])
+        return self.timed(places)[0].start_s - places[0] * self.step_ms(places) / 1000 + later
+
+
+def steady(window: range, *runs: TimedRun) -> Sequence[int]:
+    """Leaves out the steps in which any run compiled, as for its first evaluation."""
+    return [n for n in window if not any(n in run.compiling_s for run in runs)] or window
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class Runner:
     ) -> None:
         self._program, self._folder = program, folder
         self._nproc = [f"--nproc={nproc}"] if nproc else []
-        self._deadline = time.monotonic() + budget_s
+        self.budget_s, self._deadline = budget_s, time.monotonic() + budget_s
         self._count = 0
 
     @property
@@ -161,21 +170,20 @@ def read_updates(folder: Path) -> Updates:
 
 
 def _read(folder: Path, start_ns: int) -> TimedRun:
-    seconds, ranks, count, peaks = (time.time_ns() - start_ns) / 1e9, [], 0, [0]
-    for log in folder.glob("meter_rank_*.jsonl"):
-        steps, place = {}, 0
-        for text in log.read_bytes().splitlines():
-            if (fields := json.loads(text))["kind"] != "steps":
-                continue
-            line = msgspec.convert(fields, StepsLine)
-            peaks += filter(None, line.peak_memory_bytes or [])
-            for index, time_ns in enumerate(line.time_ns):
-                if not (line.excluded and line.excluded[index]):
-                    waited = (line.input_ns and line.input_ns[index]) or 0
-                    start_s = (line.start_ns[index] - start_ns) / 1e9
-                    steps[place] = TimedStep(start_s, time_ns / 1e6, waited / 1e6)
-                place += 1
-        if place:
+    seconds, ranks, count, peak = (time.time_ns() - start_ns) / 1e9, [], 0, 0
+    compiling: dict[int, float] = {}
+    for log in map(meter_log.read, folder.glob("meter_rank_*.jsonl")):
+        steps, places = {}, {}
+        for place, row in enumerate(log.steps.iter_rows(named=True)):
+            places[key_of(row["attempt"], row["step"])] = place
+            peak = max(peak, row.get("peak_memory_bytes") or 0)
+            if not row["excluded"]:
+                start_s, input_ms = (row["start_ns"] - start_ns) / 1e9, (row["input_ns"] or 0) / 1e6
+                steps[place] = TimedStep(start_s, row["time_ns"] / 1e6, input_ms)
+        for key, ns in compile_times(log).items():
+            if key in places:
+                compiling[places[key]] = max(compiling.get(places[key], 0), ns / 1e9)
+        if places:
             ranks.append(steps)
-            count = max(count, place)
-    return TimedRun(seconds, ranks, count, max(peaks) or None)
+            count = max(count, len(places))
+    return TimedRun(seconds, ranks, count, peak or None, compiling)

@@ -20,7 +20,7 @@ from stepscope.tuning.fixes import FIXES, Candidate, Script
 from stepscope.tuning.patches import Files
 from stepscope.tuning.prover import Prover, Version
 from stepscope.tuning.records import Survey
-from stepscope.tuning.runs import CHECKED_STEPS, BudgetError, Runner
+from stepscope.tuning.runs import CHECKED_STEPS, BudgetError, Runner, steady
 
 _DIAGNOSED_STEPS = 20  # at least
 _REPORTING_S = 120
@@ -102,7 +102,7 @@ class Tuner:
             run, report = prover.base.check.run, {}
         else:
             prover.note_length(run, steps)
-        window = range(prover.window().start if report else 0, steps)
+        window = steady(range(prover.window().start if report else 0, steps), run)
         prover.base.step_ms = run.step_ms(window)
         if not prover.speedups:
             self.result.baseline_ms = prover.base.step_ms
@@ -120,8 +120,9 @@ class Tuner:
     def _choose(
         self, fixes: list[Candidate], job: Script, forced: bool
     ) -> tuple[Candidate, list[Edit]] | None:
-        """Compiling counts for half, since its trial takes far longer."""
-        for fix in sorted(fixes, key=lambda f: -self._saving(f, job) / (2 if f.compiles else 1)):
+        """Compiling comes last while half the budget is left, as later trials would repeat it."""
+        has_time = self.runner.seconds_left > self.runner.budget_s / 2
+        for fix in sorted(fixes, key=lambda f: (f.compiles and has_time, -self._saving(f, job))):
             is_hopeful = fix.always and job.input_share < _INPUT_BOUND
             try:
                 if (forced or is_hopeful or self._saving(fix, job)) and (new := fix.edits(job)):
