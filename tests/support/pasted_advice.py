@@ -160,6 +160,12 @@ ON_THE_CPU = {
         "F.scaled_dot_product_attention(q, k, v)",
         "sdpa_kernel(SDPBackend.FLASH_ATTENTION)",
     ),
+    "attention without dropout": (
+        "q = x[None, None]\nfrom torch.nn.attention import SDPBackend, sdpa_kernel\n"
+        "with sdpa_kernel(SDPBackend.FLASH_ATTENTION):\n"
+        "    F.scaled_dot_product_attention(q, q, q, {0})",
+        "dropout_p=0.0",
+    ),
     "transformers": (_GENERATE, 'attn_implementation="sdpa"', 'cache_implementation="static"'),
     "2-D": (_CONVOLVE.format(2), "model.to(memory_format=torch.channels_last)"),
     "3-D": (_CONVOLVE.format(3), "model.to(memory_format=torch.channels_last_3d)"),

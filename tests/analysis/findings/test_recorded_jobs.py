@@ -49,6 +49,20 @@ def test_an_optimizer_is_told_to_fuse_only_if_it_does_not(record, fused):
     assert ("AdamW(params, fused=True)" in fix) != fused
 
 
+def test_dropout_on_a_cpu_is_why_attention_is_not_fused_and_why_not_to_compile(record):
+    q = torch.randn(4, 4, 256, 16, requires_grad=True)
+
+    def step():
+        x = scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+        for _ in range(40):
+            x = nn.functional.dropout(x.tanh() * 2 + 1)
+        x.sum().backward()
+
+    found = {each["kind"]: each["fix_id"] for each in record(step).report()["findings"]}
+    assert found["attention"] == "sdpa_without_dropout"
+    assert "fusion" not in found
+
+
 def test_a_closures_passes_are_not_the_optimizers_work(record):
     layer = nn.Linear(8, 8)
     optimizer = torch.optim.SGD(layer.parameters())

@@ -66,6 +66,12 @@ _FIXES = {
         f'transformers, attn_implementation="sdpa". {CHANGES_ROUNDING}',
         "Fused attention",
     ),
+    "cpu_dropout": Fix(
+        "sdpa_without_dropout",
+        "On a CPU, attention is fused only without dropout: call "
+        "F.scaled_dot_product_attention(q, k, v) with dropout_p=0.0. Changes training.",
+        "Fused attention, without its dropout,",
+    ),
     "fallback": Fix(
         "sdpa_backend",
         "scaled_dot_product_attention falls back to plain math: call it under "

@@ -25,6 +25,7 @@ _NOT_ATTENTION = re.compile(
 _NOT_A_GRADIENT = re.compile(r"exp_kernel|pow|sqrt|norm|sigmoid|gelu|silu|log_|loss", re.I)
 _UNBATCHED = re.compile(r"^aten::(add)?mm$")
 _FALLBACK = re.compile(r"^aten::_scaled_dot_product_attention_math$")
+CPU_DROPOUT = re.compile(r"^aten::bernoulli_?$")
 _SECOND_PART = re.compile("splitKreduce")
 _LEAST_FACTOR = 1 / 3
 _ARITHMETIC_IN_SOFTMAX = 0.5  # on a CPU, with the scores in its cache
@@ -48,8 +49,10 @@ def fuse_attention(work: ComputeWork) -> Remedy | None:
         ratio = quickest[forward & matmuls].min()
         share = np.interp(ratio, [_OUT_OF_CACHE, 1], [0, _ARITHMETIC_IN_SOFTMAX])
         factors[chosen & work.named(_SOFTMAX)] = share
+    variant = "fallback" if work.issued_in(_FALLBACK)[forward].any() else "by_hand"
+    has_dropout = not work.on_device and work.named(CPU_DROPOUT)[forward].any()
     return Remedy(
-        variant="fallback" if work.issued_in(_FALLBACK)[forward].any() else "by_hand",
+        variant="cpu_dropout" if has_dropout else variant,
         assumption=f"fused, only {remains} remain, at the pace of work that writes no scores",
         chosen=chosen,
         factors=factors,

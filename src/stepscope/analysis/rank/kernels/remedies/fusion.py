@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from stepscope.analysis.rank.kernels.job_setup import COMPILED_REGION
-from stepscope.analysis.rank.kernels.remedies.attention import find_attention
+from stepscope.analysis.rank.kernels.remedies.attention import CPU_DROPOUT, find_attention
 from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
 from stepscope.trace.derived.compute import ComputeWork
 from stepscope.trace.kernels.classes import TRANSPOSE
@@ -21,6 +21,8 @@ _A_LOOP = 32  # a chain this long recurs within itself
 
 
 def fuse_chains(work: ComputeWork) -> Remedy | None:
+    if not work.on_device and work.named(CPU_DROPOUT).any():
+        return None  # compiled for a CPU, dropout takes longer than all that fusing saves
     fusable = work.of_class("elementwise", "normalization", "reduction", "layout")
     fusable &= work.named(_EAGER) & ~work.named(_UNFUSABLE) & ~work.named(TRANSPOSE)
     fusable &= ~work.issued_in(COMPILED_REGION) & ~work.issued_in(_BOOKKEEPING)
