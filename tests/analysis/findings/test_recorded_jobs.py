@@ -52,7 +52,7 @@ def test_an_optimizer_is_told_to_fuse_only_if_it_does_not(record, fused):
 def test_dropout_on_a_cpu_is_why_attention_is_not_fused_and_why_not_to_compile(record):
     q = torch.randn(4, 4, 256, 16, requires_grad=True)
 
-    def step():
+    def step(_):
         x = scaled_dot_product_attention(q, q, q, dropout_p=0.1)
         for _ in range(40):
             x = nn.functional.dropout(x.tanh() * 2 + 1)
