@@ -77,6 +77,7 @@ def fields(struct: type[Struct]) -> dict[str, Any]:
     if struct is Finding:
         public = list(found)[: list(found).index("problem")]
         return dict.fromkeys([*public, "fix_id"])
+    found.pop("lead", None)  # a report keeps it for its views
     return found
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import msgspec
 
 from stepscope.analysis.measure.hangs.state import RunState, find_state
+from stepscope.analysis.model.runs.attempts import find_attempts
+from stepscope.analysis.model.runs.choice import TrainingRun
 from stepscope.common.errors import InputError, Notice
 from stepscope.readers import formats, meter_log
 from stepscope.store.capped import capped, capped_if_dense
@@ -31,16 +33,16 @@ class _Manifest(msgspec.Struct):
 
 def read_state(
     inputs: list[Input],
-    logs: list[MeterLog],
+    run: TrainingRun,
     all_logs: list[MeterLog],
     rejects: Rejects,
     executor: Executor | None,
 ) -> RunState:
-    """`logs` are the chosen run's part of `all_logs`."""
+    """`run` was chosen from `all_logs`."""
     now_ns = time.time_ns()  # before the files that may yet be read, so that no rank looks silent
     found = _read_all([i for i in inputs if i.format in formats.HANG_READERS], rejects, executor)
     dumps = [each for each in found if isinstance(each, Ring)]
-    others = _processes(all_logs) - _processes(logs)
+    others = _processes(all_logs) - _processes(run.logs)
     # A resumed run's log bears the name of its last file only.
     folders = _folders([log for log in all_logs if not _processes([log]) <= others])
     elsewhere = _folders(all_logs) - folders
@@ -53,14 +55,15 @@ def read_state(
     ]
     # A restart that failed as it started has left no meter log.
     folders = folders or {Path(each.source).parent.parent.resolve() for each in watchdogs}
-    logs = list(logs)
+    earlier = []
     for folder in _before_restarts(folders) - _folders(all_logs):
         folders.add(folder)
         watchdogs += Watchdogs(folder).read()
         for path in folder.glob("meter_rank_*.jsonl"):
             with suppress(InputError):
-                logs.append(meter_log.read(path))
-    run_state = find_state(logs, watchdogs, dumps, now_ns, list(_launch_ends(folders)))
+                earlier.append(meter_log.read(path))
+    attempts = [*find_attempts(earlier), *run.attempts]
+    run_state = find_state(attempts, watchdogs, dumps, now_ns, list(_launch_ends(folders)))
     for later in sorted(set(filter(Path.is_dir, map(_after_restart, folders))) - folders):
         message = f"the job was restarted, and went on in {later.name}; report on that folder"
         run_state.notices.append(Notice("restarted", None, 1, message))

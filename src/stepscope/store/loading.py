@@ -11,8 +11,8 @@ from stepscope.analysis.job.captures import first_capture
 from stepscope.analysis.job.job import gather
 from stepscope.analysis.job.selection import FEW_RANKS
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.measure.trainers import side_by_side
-from stepscope.analysis.model.runs.choice import choose_run
+from stepscope.analysis.measure.trainers import find_trainers
+from stepscope.analysis.model.runs.choice import choose_run, find_runs
 from stepscope.analysis.rank.tables import TABLES, TOP
 from stepscope.analysis.rank.window import Window
 from stepscope.common.axes import parse_layout
@@ -69,16 +69,16 @@ def read_job(
         else:
             windows += result
     snapshots, notices = read_snapshots(inputs, rejects, executor, watcher)
-    traced = windows
-    windows, logs, of_runs = choose_run(traced, read, run)
-    run_state = read_state(inputs, logs, read, rejects, executor)
-    if not (windows or logs or snapshots or run_state.outcome):
+    runs = find_runs(windows, read)
+    chosen, of_runs = choose_run(runs, run)
+    windows, run_state = chosen.windows, read_state(inputs, chosen, read, rejects, executor)
+    if not (windows or chosen.logs or snapshots or run_state.outcome):
         raise rejects.nothing_found(paths)
     if marker and windows and not any(window.marker for window in windows):
         raise UsageError(f"--marker: no range, operator or module matches {marker!r}")
-    job = gather(windows, logs, [*rejects.notices(), *of_runs, *notices, *run_state.notices])
+    job = gather(chosen, [*rejects.notices(), *of_runs, *notices, *run_state.notices])
     job = replace(job, snapshots=snapshots, stated_layout=sizes, state=run_state)
-    if trainers := side_by_side(traced, read, logs):  # which say the same more clearly
+    if trainers := find_trainers(runs, chosen):  # which say the same more clearly
         kept = [each for each in job.notices if each.kind not in ("several_runs", "shared_log")]
         job = replace(job, trainers=trainers, notices=kept)
     first, fetch = first_capture(job), EventStore(tasks, executor).fetch

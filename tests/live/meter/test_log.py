@@ -17,6 +17,8 @@ from stepscope.analysis.documents.report import steps_report
 from stepscope.analysis.documents.utilisation import FlopOptions
 from stepscope.analysis.job.job import gather
 from stepscope.analysis.measure import meter as analysis
+from stepscope.analysis.model.runs.attempts import find_attempts
+from stepscope.analysis.model.runs.choice import TrainingRun
 from stepscope.common.records.run_settings import VARIABLE, RunSettings
 from stepscope.readers import meter_log
 from stepscope.store.loading import read_job
@@ -204,7 +206,7 @@ def test_damage_gives_a_summary_or_a_clear_error(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "damaged.jsonl"
     path.write_bytes(content[:start] + filler + content[stop:])
     try:
-        logs = gather([], [meter_log.read(path)], []).logs
+        logs = gather(TrainingRun(find_attempts([meter_log.read(path)])), []).logs
     except InputError as error:
         assert str(error).startswith(str(path))
     else:

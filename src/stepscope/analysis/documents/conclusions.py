@@ -227,7 +227,7 @@ def _memory(report: Report) -> str | None:
     if not (memory := report.memory):
         return None
     known = {kind: size for kind, size in memory.kinds.items() if size and kind != "unknown"}
-    if not (known and report.verdict.startswith(memory.summary)):
+    if report.lead.headline or not (known and report.lead.is_memory):
         return memory.summary if memory.out_of_memory else memory.conclusion
     kind, whole = max(known, key=known.__getitem__), memory.peak_allocated_bytes
     return f"Of the {amount(whole, 'B')}, {amount(known[kind], 'B')} is {kind}."

@@ -12,6 +12,7 @@ def as_plain(document: Struct) -> dict[str, Any]:
     if isinstance(document, Report):
         document = replace(document, findings=[each.public() for each in document.findings])
     plain: dict[str, Any] = to_builtins(document)
+    plain.pop("lead", None)
     if meter := plain.get("meter"):
         for entry in (meter, *meter["ranks"]):
             entry |= {f"{name}_per_s": rate for name, rate in entry.pop("rates").items()}

@@ -16,7 +16,7 @@ from stepscope.analysis.documents.entries import (
 )
 from stepscope.analysis.documents.metered_steps import MeteredStep, metered_steps
 from stepscope.analysis.documents.utilisation import FlopOptions, Utilisation, utilisation
-from stepscope.analysis.documents.verdict import verdict
+from stepscope.analysis.documents.verdict import Lead, verdict
 from stepscope.analysis.documents.whatif import Accuracy, accuracy
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.pipeline import advise
@@ -79,6 +79,7 @@ class Report(StepsReport, kw_only=True):
     bound: Bound | None
     classes: list[WorkClass]
     tensor_core_share: float | None
+    lead: Lead  # not in the JSON
 
 
 def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
@@ -93,9 +94,11 @@ def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
         on_cores = class_table.tensor_core_share(parts)
         flop_rate = roofline.utilisation(job.table_parts("roofline"), step_ms, options.peak_flops)
     bound = find_bound(job, classes)
+    said, lead = verdict(job, timing.step_time_ms, timing.step_time_from, findings, bound, replay)
     return Report(
         **asdict(timing),
-        verdict=verdict(job, timing.step_time_ms, timing.step_time_from, findings, bound, replay),
+        verdict=said,
+        lead=lead,
         breakdown_ms=mean_breakdown(job.steps),
         step_breakdown_ms=breakdown(job),
         memory=overview(job),

@@ -1,5 +1,7 @@
 """The report in a sentence or two."""
 
+from msgspec import Struct
+
 from stepscope.analysis.documents.bound import Bound
 from stepscope.analysis.findings.evidence import Where
 from stepscope.analysis.findings.finding import Finding
@@ -23,6 +25,14 @@ _BEYOND = {
 }
 
 
+class Lead(Struct):
+    """What the verdict has told, so that views need not repeat it."""
+
+    headline: str  # what became of the job, if that is notable
+    is_memory: bool  # memory's summary and conclusion follow the headline
+    finding: int | None  # the index of the finding whose message is the whole verdict
+
+
 def verdict(
     job: Job,
     times: Times,
@@ -30,18 +40,24 @@ def verdict(
     findings: list[Finding],
     bound: Bound | None,
     replay: Replay | None,
-) -> str:
+) -> tuple[str, Lead]:
     """Says what became of the job, if that is notable, and then what holds its steps back."""
-    of_steps = _of_steps(job, times, times_from, findings, bound, replay)
-    first = next((finding for finding in findings if finding.headline), None)
-    if first is None:
-        outcome = job.state.outcome
-        return (
-            sentence(outcome.answer) if outcome and not (job.ranks or job.snapshots) else of_steps
-        )
-    has_failed = job.state.status == "failed" or first.kind == "hang"
-    has_fix = not has_failed and any(finding.saving_ms for finding in findings)
-    return f"{first.headline} {of_steps}" if has_fix or leads_the_report(job) else first.headline
+    first = next((each for each in findings if each.headline), None)
+    headline, outcome = first.headline if first else "", job.state.outcome
+    has_failed = job.state.status == "failed" or (first and first.kind == "hang")
+    quoted, memory = None, leads_the_report(job)
+    if memory:
+        rest = memory
+    elif first and (has_failed or not any(each.saving_ms for each in findings)):
+        quoted, rest = first if headline == first.message else None, ""
+    elif outcome and not (first or job.ranks or job.snapshots):
+        rest = sentence(outcome.answer)
+    elif slower := next((each for each in findings if each.kind == "slowdown"), None):
+        quoted, rest = None if first else slower, slower.message
+    else:
+        rest = _of_steps(job, times, times_from, findings, bound, replay)
+    lead = Lead(headline, bool(memory), findings.index(quoted) if quoted else None)
+    return " ".join(filter(None, [headline, rest])), lead
 
 
 def _of_steps(
@@ -52,10 +68,6 @@ def _of_steps(
     bound: Bound | None,
     replay: Replay | None,
 ) -> str:
-    if summary := leads_the_report(job):
-        return summary
-    if slower := next((each for each in findings if each.kind == "slowdown"), None):
-        return slower.message
     if times.median is None or times.mean is None:
         return "There is no complete step to time."
     subject = "The capture lasts" if times_from == "capture" else "A step takes"

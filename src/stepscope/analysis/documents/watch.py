@@ -17,7 +17,7 @@ from stepscope.analysis.measure.history.compiles import Recompile
 from stepscope.analysis.measure.history.patterns import Pattern
 from stepscope.analysis.measure.history.series import Series
 from stepscope.analysis.measure.meter import MeteredRank, MeteredRegion
-from stepscope.analysis.model.runs.choice import choose_run
+from stepscope.analysis.model.runs.choice import choose_run, find_runs
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.analysis.model.statistics import Times
 from stepscope.common.metrics import FIGURES
@@ -86,9 +86,9 @@ class Watch(Struct, kw_only=True):
 
 
 def watch_document(folder: str, logs: list[MeterLog], run_state: RunState, now_ns: int) -> Watch:
-    logs = choose_run([], logs)[1]
-    job = gather([], logs, [])
-    recent = gather([], [_recent(log) for log in job.logs], [])
+    run, _ = choose_run(find_runs([], logs))
+    job, logs = gather(run, []), run.logs
+    recent = replace(job, logs=[_recent(log) for log in job.logs])
     figures, ranks = recent.meter, _ranks(logs, recent, run_state, now_ns)
     age_s = min((rank.age_s for rank in ranks if rank.age_s is not None), default=None)
     status, answer, ended = _state(run_state, logs, age_s)

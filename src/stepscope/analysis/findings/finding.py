@@ -1,7 +1,7 @@
 """A finding as data: a cause, its evidence and its fix."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +10,17 @@ from stepscope.analysis.findings.evidence import Where
 from stepscope.analysis.replay.changes import Change
 
 CHANGES_NUMERICS, CHANGES_ROUNDING = "Changes numerics.", "Changes numerics slightly."
+
+
+class Shares(NamedTuple):
+    """What real fixes gain, as shares of the modelled gain. docs/report.md has the evidence."""
+
+    low: float
+    likely: float
+    high: float
+
+
+USUAL_SHARES = Shares(0.6, 1, 1)
 
 
 class Fix(Struct, frozen=True):
@@ -42,6 +53,8 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     # The rest is not in the JSON.
     problem: str = ""  # completes the verdict's "... of it goes to"
+    shares: Shares = USUAL_SHARES
+    spares_the_host: bool = True  # else its fix leaves the host as much to do as before
     lost_ms: float = 0  # what the cause costs a step, where that differs from the saving
     floor_ms: float = 0  # the shortest step that this fix allows, as what it leaves takes so long
     headline: str = ""  # opens the verdict

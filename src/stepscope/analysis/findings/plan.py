@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.pricing import can_replay, replayed_saving
-from stepscope.analysis.findings.promises import Floors, shares
+from stepscope.analysis.findings.promises import Floors
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import StepTime
 from stepscope.analysis.replay.changes import Change
@@ -63,7 +63,7 @@ def _replayed(
     planned, now, done = [first[0]], first[1], first[0].change or Change()
     free = now  # the step if there were no floors; a later fix may lift one
     if first[0].saving_from == "replay":
-        free = step.real_ms - shares(first[0]).likely * replayed_saving(done, step, replay)
+        free = step.real_ms - first[0].shares.likely * replayed_saving(done, step, replay)
     while len(planned) < _MOST_FIXES and now >= _LEAST_LEFT * step.real_ms:
         to_beat = now - max(WORTHWHILE_SHARE * now, _LEAST_GAIN * step.real_ms)
         before, best = replayed_saving(done, step, replay), None
@@ -74,7 +74,7 @@ def _replayed(
                 after = free - (each.saving_ms or 0)
             elif free - replay.most_gain_ms(each.change) * max(step.pace, 1) < to_beat:
                 gain = replayed_saving(done + each.change, step, replay) - before
-                after = free - shares(each).likely * gain
+                after = free - each.shares.likely * gain
             else:
                 continue
             floor, _ = floors.under([*planned, replace(each, saving_from="replay")])

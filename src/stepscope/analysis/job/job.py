@@ -1,6 +1,5 @@
 """The model of a job, and all that follows from its ranks together, computed once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,8 +19,8 @@ from stepscope.analysis.model.discovery import discover
 from stepscope.analysis.model.matching import Matching
 from stepscope.analysis.model.mesh import Mesh
 from stepscope.analysis.model.ranks import Rank, assign_ranks, missing_ranks, stack
-from stepscope.analysis.model.runs.attempts import counted, find_attempts
-from stepscope.analysis.model.runs.logs import log_notices, logs_of
+from stepscope.analysis.model.runs.choice import TrainingRun
+from stepscope.analysis.model.runs.logs import counted_logs, log_notices
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank.evidence import SCHEMA as EVIDENCE
 from stepscope.analysis.rank.kernels.job_setup import Setup
@@ -41,6 +40,7 @@ class Job:
     ranks: list[Rank]
     functions: dict[str, list[Rank]]  # of each profiled function
     notices: list[Notice]
+    logs: list[MeterLog]  # one a rank, with the attempts whose steps the figures take together
     snapshots: list[MemoryUsage] = field(default_factory=list)
     state: RunState = field(default_factory=RunState)
     stated_layout: dict[str, int] | None = None  # by `--layout`
@@ -53,12 +53,6 @@ class Job:
         if not (self.logs and self.function):
             return self
         return replace(self, ranks=[replace(rank, windows=()) for rank in self.ranks if rank.logs])
-
-    @cached_property
-    def logs(self) -> list[MeterLog]:
-        """One a rank, with the attempts whose steps the figures take together."""
-        attempts = counted(find_attempts(log for rank in self.ranks for log in rank.logs))
-        return [log for log in logs_of(attempts) if len(log.steps)]
 
     @cached_property
     def meter(self) -> meter.MeterSummary | None:
@@ -238,8 +232,9 @@ class Job:
         return self._parts[name]
 
 
-def gather(windows: Sequence[Window], logs: Sequence[MeterLog], notices: list[Notice]) -> Job:
-    """Takes one run. Keeps profiled functions' calls apart from its steps and from each other."""
+def gather(run: TrainingRun, notices: list[Notice]) -> Job:
+    """Keeps profiled functions' calls apart from the run's steps and from each other."""
+    windows, logs = run.windows, counted_logs(run.attempts)
     subjects: dict[str | None, list[Window]] = {}
     for window in windows:
         subjects.setdefault(window.function, []).append(window)
@@ -253,11 +248,10 @@ def gather(windows: Sequence[Window], logs: Sequence[MeterLog], notices: list[No
         )
         rank_notices.append(Notice("excluded_steps", None, excluded, message))
     ranks = {rank.number: rank for rank in traced}
-    for log in (log for log in logs if len(log.steps)):
+    for log in (log for log in run.logs if len(log.steps)):
         rank = ranks.get(log.rank, Rank(log.rank))
         ranks[log.rank] = replace(rank, logs=(*rank.logs, log))
     functions = {name: found for name, (found, _) in assigned.items() if name is not None}
-    job = Job([ranks[n] for n in sorted(ranks)], dict(sorted(functions.items())), [*notices])
-    job.notices.extend(log_notices(logs, job.logs))
-    job.notices.extend([*(notice for each in windows for notice in each.notices), *rank_notices])
-    return job
+    notices = [*notices, *log_notices(run.logs, logs)]
+    notices += [*(notice for each in windows for notice in each.notices), *rank_notices]
+    return Job([ranks[n] for n in sorted(ranks)], dict(sorted(functions.items())), notices, logs)

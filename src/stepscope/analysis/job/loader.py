@@ -54,7 +54,7 @@ class Loader:
         stalls = len(usual.filter(pl.col("input") >= _NOTABLE_SHARE * step_ms * 1e6))
         is_bursty = _LEAST_STALLS <= stalls <= _BURSTY_SHARE * len(usual)
         has_workers = bool(workers) or (workers is None and (setup.loads_in_workers or is_bursty))
-        # PassTable that are awaited again and again have no time to spare.
+        # Workers that are awaited again and again have no time to spare.
         is_at_limit = (
             has_workers
             and stalls >= max(_LEAST_STALLS, len(usual) / max(_MOST_STEPS_APART, workers or 0))

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from stepscope.analysis.measure.meter import summarise
-from stepscope.analysis.model.runs.attempts import counted
-from stepscope.analysis.model.runs.choice import find_runs
-from stepscope.analysis.model.runs.logs import logs_of
-from stepscope.analysis.rank.window import Window
+from stepscope.analysis.model.runs.choice import TrainingRun
+from stepscope.analysis.model.runs.logs import counted_logs
 from stepscope.common.records.log_events import Launch
-from stepscope.trace.meter_schema import MeterLog
 
 
 class Trainer(Struct):
@@ -25,22 +22,17 @@ class Trainer(Struct):
     tokens_per_s: float | None
 
 
-def side_by_side(
-    windows: Sequence[Window], logs: Sequence[MeterLog], chosen: Sequence[MeterLog]
-) -> list[Trainer]:
+def find_trainers(found: Sequence[TrainingRun], chosen: TrainingRun) -> list[Trainer]:
     """Returns the chosen run and those that the same `stepscope run` started, if there are any."""
-    ids = {attempt.id for log in chosen for attempt in log.attempts}
-    if all(attempt.id in ids for log in logs for attempt in log.attempts):
+    runs = {n: run for n, run in enumerate(found, 1) if run.attempts}
+    own = next((n for n, run in runs.items() if run is chosen), None)
+    if own is None or len(runs) == 1:
         return []
-    runs = {n: run for n, run in enumerate(find_runs(windows, logs), 1) if run.attempts}
     leads = {n: run.attempts[-1].lead for n, run in runs.items()}
-    own = next((n for n, lead in leads.items() if lead.start.attempt in ids), None)
-    if own is None:
-        return []
     launches = {n: {event.start_ns for event in lead.events(Launch)} for n, lead in leads.items()}
     trainers = []
     for n, run in runs.items():
-        stepped = [log for log in logs_of(counted(run.attempts)) if len(log.steps)]
+        stepped = counted_logs(run.attempts)
         if launches[n] & launches[own] and (meter := summarise(stepped)):
             figures = meter.step_time_ms.mean, meter.input_wait_ms
             rates = meter.rates["samples"], meter.rates["tokens"]

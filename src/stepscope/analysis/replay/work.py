@@ -87,7 +87,7 @@ def host_collectives(trace: RankTrace, opens: int, closes: int) -> Work:
     rows, starts, ends, workers = rows[kept], starts[kept], ends[kept], workers[kept]
     handing = named(host, vocabulary.BACKEND_CALL) & (ints(host, "thread") == thread)
     handed = ints(host, "start")[handing & (ints(host, "start") >= opens)]
-    # PassTable take calls in turn, so each has the latest call that its successor has not.
+    # Workers take calls in turn, so each has the latest call that its successor has not.
     call = np.searchsorted(handed, starts, side="right") - 1
     turn = np.arange(len(call))
     call = np.minimum.accumulate((call - turn)[::-1])[::-1] + turn

@@ -2,15 +2,16 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from rich.console import Console, ConsoleOptions
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
 from stepscope.common.errors import Notice, gravest_first
 from stepscope.render.cells import plain, warning_line
 
+LABEL_CELLS = 11
 _MOST_LINES = 8  # a name from a trace can be of any length
 _CLAUSE = re.compile(r"; |(?<=s\)) and ")
 _PIPED_WIDTH = 120
@@ -36,6 +37,21 @@ def warn(warnings: list[Notice], on: Console | None = None) -> None:
         on.print(Text("warning: ", "yellow") + plain(line), soft_wrap=True)
     if rest := list(kinds)[_WARNINGS:]:
         on.print(Text("warning: ", "yellow") + plain(f"also {', '.join(rest)}; see --json"))
+
+
+def in_sections(*sections: Iterable[RenderableType]) -> Group:
+    """Puts a blank line between those that are not empty."""
+    lines = [line for each in map(list, sections) if each for line in (Text(), *each)]
+    return Group(*lines[1:])
+
+
+def labelled(label: str, text: str) -> Text:
+    return Text.assemble((f"{label:<{LABEL_CELLS}}", "dim"), plain(text))
+
+
+def clipped(*parts: Text | str | tuple[str, str]) -> Text:
+    """Joins the parts into one line, which is cut where it would wrap."""
+    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
 @dataclass

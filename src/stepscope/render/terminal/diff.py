@@ -6,14 +6,16 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from stepscope.analysis.documents.diff.document import Diff, SideEntry
+from stepscope.analysis.documents.diff.memory import MemoryChange
 from stepscope.analysis.documents.diff.steps import Gate, TimeDifference
 from stepscope.analysis.measure.work import WorkChange
-from stepscope.common.text import plural
+from stepscope.common.text import format_bytes, format_rate, plural
 from stepscope.render.cells import duration, one_line, plain
-from stepscope.render.terminal.memory import memory_changes
+from stepscope.render.terminal.console import clipped, in_sections
 from stepscope.render.terminal.report import bar
 
 _ROWS = 3
+_CHANGED_PLACES = 4
 _NEGLIGIBLE_SHARE = 0.001  # of a step
 _BAR_SHARE = 0.6  # of the report's longest bar
 _STEP_NOUNS = {"meter": "metered step", "trace": "profiled step", "capture": "whole capture"}
@@ -24,21 +26,18 @@ def comparison_view(document: Diff) -> RenderableType:
     if document.change is None and document.gate:
         return gate_line(document.gate)
     if document.change is None and document.memory:
-        changes = memory_changes(document.memory, whole=True)
-        return Group(plain(document.verdict, "bold"), *changes)
-    sections = [
+        return Group(plain(document.verdict, "bold"), *_memory(document.memory))
+    return in_sections(
         [
             plain(document.verdict, "bold"),
             _side(document.before, "Before"),
             _side(document.after, "After"),
         ],
-        list(_breakdown(document)),
+        _breakdown(document),
         [line for name in _listing_names(document) for line in _listing(document, name)],
-        list(memory_changes(document.memory, whole=False)) if document.memory else [],
+        [plain(document.memory.verdict)] if document.memory else [],
         [gate_line(document.gate)] if document.gate else [],
-    ]
-    lines = [line for section in sections if section for line in (Text(), *section)]
-    return Group(*lines[1:])
+    )
 
 
 def gate_line(gate: Gate) -> Text:
@@ -53,12 +52,8 @@ def _side(side: SideEntry, label: str) -> Text:
         plural(side.ranks, "rank"),
     ]
     rates = [(side.tokens_per_s, "tokens"), (side.samples_per_s, "samples")]
-    facts += [f"{rate:,.{0 if rate >= 100 else 2}f} {unit}/s" for rate, unit in rates if rate][:1]
-    return _clipped((f"{label:<8}", "dim"), plain(", ".join(facts + side.devices[:1])))
-
-
-def _clipped(*parts: Text | str | tuple[str, str]) -> Text:
-    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+    facts += [f"{format_rate(rate)} {unit}/s" for rate, unit in rates if rate][:1]
+    return clipped((f"{label:<8}", "dim"), plain(", ".join(facts + side.devices[:1])))
 
 
 def _figures(row: TimeDifference | WorkChange) -> str:
@@ -68,7 +63,7 @@ def _figures(row: TimeDifference | WorkChange) -> str:
 
 
 def _heading(title: str) -> Text:
-    return _clipped((f"{'before':>9} {'after':>9} {'change':>10}  ", "dim"), (title, "bold"))
+    return clipped((f"{'before':>9} {'after':>9} {'change':>10}  ", "dim"), (title, "bold"))
 
 
 def _breakdown(document: Diff) -> Iterator[Text]:
@@ -81,7 +76,7 @@ def _breakdown(document: Diff) -> Iterator[Text]:
     longest = max(abs(row.change_ms) for row in [breakdown, *parts.values()]) or 1
     for name, row in parts.items():
         share = _BAR_SHARE * abs(row.change_ms) / longest
-        yield _clipped(f"{_figures(row)}  {name:<14}", bar(share, name))
+        yield clipped(f"{_figures(row)}  {name:<14}", bar(share, name))
     yield one_line(f"{_figures(breakdown)}  total")
 
 
@@ -107,4 +102,15 @@ def _listing(document: Diff, name: str) -> Iterator[Text]:
     yield _heading(f"{title} ({tally})" if tally else title)
     for row in shown:
         status = "" if row.status == "both" else f"{row.status}: "
-        yield _clipped(f"{_figures(row)}  ", (status, "yellow"), plain(row.name))
+        yield clipped(f"{_figures(row)}  ", (status, "yellow"), plain(row.name))
+
+
+def _memory(change: MemoryChange) -> Iterator[Text]:
+    listings = {"By kind": change.kinds, "By source": change.places[:_CHANGED_PLACES]}
+    for title, rows in listings.items():
+        if changed := [row for row in rows if row.change_bytes]:
+            yield from (Text(), _heading(title))
+        for row in changed:
+            signed = ("+" if row.change_bytes > 0 else "") + format_bytes(row.change_bytes)
+            sizes = f"{format_bytes(row.before_bytes):>9} {format_bytes(row.after_bytes):>9}"
+            yield one_line(f"{sizes} {signed:>10}  {row.name}")

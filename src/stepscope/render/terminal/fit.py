@@ -11,7 +11,8 @@ from stepscope.analysis.job.memory import Overview
 from stepscope.common.records.fit import Fit
 from stepscope.common.text import amount, format_bytes, format_range
 from stepscope.render.cells import UNKNOWN, duration, percent, plain
-from stepscope.render.terminal.memory import labelled, owners_of_peak
+from stepscope.render.terminal.console import labelled
+from stepscope.render.terminal.memory import owners_of_peak
 
 _FITS = {True: "yes", False: "no", None: "perhaps"}
 

@@ -95,11 +95,8 @@ def _more_rows(hidden: int) -> Text:
 
 
 def _memory_caption(peak: Row) -> Text:
-    allocated = (
-        "at least "
-        if peak["peak_is_lower_bound"]
-        else "" + cell("bytes", peak["peak_allocated_bytes"])
-    )
+    least = "at least " if peak["peak_is_lower_bound"] else ""
+    allocated = least + cell("bytes", peak["peak_allocated_bytes"])
     rank = "" if peak["rank"] is None else f" on rank {peak['rank']}"
     parts = [f"Peak{rank}: {allocated} allocated"]
     for key, words in (

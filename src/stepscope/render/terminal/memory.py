@@ -1,17 +1,15 @@
-"""Memory in the terminal: the report's section, and the diff's."""
+"""The report's section on memory."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from rich.text import Text
 
-from stepscope.analysis.documents.diff.memory import MemoryChange
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.job.memory import Overview
 from stepscope.common.text import format_bytes
 from stepscope.render.cells import duration, one_line, percent, plain
-
-_CHANGED_PLACES = 4
+from stepscope.render.terminal.console import labelled
 
 
 def memory_sentences(report: Report) -> Iterator[Text]:
@@ -63,24 +61,3 @@ def owners_of_peak(memory: Overview) -> Iterator[Text]:
     for owner in placed:
         figures = f"{percent((owner.bytes or 0) / peak):>6} {format_bytes(owner.bytes or 0):>8}"
         yield one_line(f"{figures}  {owner.kind or '':<16} {owner.place}")
-
-
-def labelled(label: str, text: str) -> Text:
-    return Text.assemble((f"{label:<11}", "dim"), plain(text))
-
-
-def memory_changes(change: MemoryChange, *, whole: bool) -> Iterator[Text]:
-    if not whole:
-        yield plain(change.verdict)
-        return
-    listings = {"By kind": change.kinds, "By source": change.places[:_CHANGED_PLACES]}
-    for title, rows in listings.items():
-        if changed := [row for row in rows if row.change_bytes]:
-            yield Text()
-            yield Text.assemble(
-                (f"{'before':>9} {'after':>9} {'change':>10}  ", "dim"), (title, "bold")
-            )
-        for row in changed:
-            signed = ("+" if row.change_bytes > 0 else "") + format_bytes(row.change_bytes)
-            sizes = f"{format_bytes(row.before_bytes):>9} {format_bytes(row.after_bytes):>9}"
-            yield one_line(f"{sizes} {signed:>10}  {row.name}")

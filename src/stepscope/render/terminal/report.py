@@ -11,7 +11,7 @@ from stepscope.analysis.documents.summary import summarise
 from stepscope.common.causes import PARTS
 from stepscope.common.text import format_range, format_ranks, plural
 from stepscope.render.cells import duration, one_line, percent, plain
-from stepscope.render.terminal.console import Indented
+from stepscope.render.terminal.console import Indented, clipped, in_sections, labelled
 from stepscope.render.terminal.failures import failures, other_findings, wall_time
 from stepscope.render.terminal.history import history_lines, region_words
 from stepscope.render.terminal.memory import memory_details, memory_sentences
@@ -28,24 +28,22 @@ def report_view(
     report: Report, top: pl.DataFrame | None, layers: pl.DataFrame | None = None
 ) -> RenderableType:
     """`top` is the kernels table, or the operators table where there is no device."""
-    if report.memory and report.memory.summary in report.verdict:
-        opening = "".join(report.verdict.partition(report.memory.summary)[:2])
+    if report.memory and report.lead.is_memory:
+        opening = f"{report.lead.headline} {report.memory.summary}".lstrip()
         times = headline(report) if report.step_time_ms.count else ()
         return Group(plain(opening, "bold"), *times, *memory_details(report.memory))
     shown = report.findings[:_FINDINGS]
-    sections: list[list[RenderableType]] = [
+    return in_sections(
         [Indented(plain(report.verdict, "bold"), lead=""), *failures(report), *headline(report)],
-        list(wall_time(report.goodput)),
+        wall_time(report.goodput),
         [*_breakdown(report), *_inside_compute(report)],
-        list(_findings(report)),
-        list(history_lines(report, " ".join(f"{f.message} {f.evidence}" for f in shown))),
-        list(_plan(report)),
-        list(_top(None if report.status in ("hung", "failed") else top)),
-        list(_layers(None if report.status in ("hung", "failed") else layers)),
-        list(memory_sentences(report)),
-    ]
-    lines = [line for section in sections if section for line in (Text(), *section)]
-    return Group(*lines[1:])
+        _findings(report),
+        history_lines(report, " ".join(f"{f.message} {f.evidence}" for f in shown)),
+        _plan(report),
+        _top(None if report.status in ("hung", "failed") else top),
+        _layers(None if report.status in ("hung", "failed") else layers),
+        memory_sentences(report),
+    )
 
 
 def headline(report: StepsReport) -> Iterator[Text]:
@@ -76,7 +74,7 @@ def headline(report: StepsReport) -> Iterator[Text]:
 
 
 def _labelled(label: str, text: str) -> Text:
-    return Text.assemble((f"{label:<11}", "dim"), plain(text), no_wrap=True, overflow="ellipsis")
+    return clipped(labelled(label, text))
 
 
 def bar(share: float, part: str) -> Text:
@@ -131,14 +129,11 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         if 0 < len(finding.ranks) < rank_count:
             title += f", rank {format_ranks(finding.ranks)}"
         yield one_line(f"{number}. {title}", "bold")
-        message, evidence = (
-            plain(finding.message),
-            plain("; ".join(map(str, finding.evidence)), "dim"),
-        )
-        if finding.message == report.verdict:
+        evidence = plain("; ".join(map(str, finding.evidence)), "dim")
+        if report.lead.finding is not None and finding is report.findings[report.lead.finding]:
             yield Indented(evidence, 3)
         elif number == 1:
-            yield from (Indented(message), Indented(evidence, 3))
+            yield from (Indented(plain(finding.message)), Indented(evidence, 3))
         else:  # the others get less room, so that all fits one screen
             subject = plain(finding.message.removesuffix("."))
             room = 1 if number > 2 and finding.saving_ms else 2

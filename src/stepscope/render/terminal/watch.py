@@ -3,34 +3,32 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from stepscope.analysis.documents.watch import RECENT_STEPS, StepCurve, Watch, WatchedRank
 from stepscope.common.metrics import in_words
 from stepscope.common.text import amount, format_bytes, format_rate, format_seconds, plural
 from stepscope.render.cells import UNKNOWN, duration, one_line, percent, plain
+from stepscope.render.terminal.console import LABEL_CELLS, in_sections, labelled
 from stepscope.render.terminal.history import region_words
 from stepscope.render.terminal.listings import columns_view
 
 _STYLES = {"running": "bold green", "finished": "bold", None: "bold"}
 _STALE_S = 10
 _CHART_ROWS = 4
-_LABEL_CELLS = 11
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _PROBLEMS, _RANKS, _EVENTS = 3, 4, 5
 
 
 def watch_view(watch: Watch, width: int) -> RenderableType:
-    sections: list[list[RenderableType]] = [
+    return in_sections(
         [*_state(watch), *(plain(problem, "yellow") for problem in watch.problems[:_PROBLEMS])],
-        list(_figures(watch)),
-        list(_chart(watch.curve, width - _LABEL_CELLS)),
-        list(_ranks(watch, width)),
-        list(_events(watch)),
-    ]
-    lines = [line for section in sections if section for line in (Text(), *section)]
-    return Group(*lines[1:])
+        _figures(watch),
+        _chart(watch.curve, width - LABEL_CELLS),
+        _ranks(watch, width),
+        _events(watch),
+    )
 
 
 def _state(watch: Watch) -> Iterator[Text]:
@@ -75,14 +73,12 @@ def _figures(watch: Watch) -> Iterator[Text]:
     others = in_words(watch.metrics, times.mean or 0, but=("input_wait_ms", "peak_memory_bytes"))
     rows["Also"] = ", ".join(others)
     rows["Regions"] = region_words(watch.regions)
-    for label, text in rows.items():
-        if text:
-            yield Text.assemble((f"{label:<{_LABEL_CELLS}}", "dim"), plain(text))
+    yield from (labelled(label, text) for label, text in rows.items() if text)
 
 
 def _chart(curve: StepCurve, width: int) -> Iterator[Text]:
     """Bars of the usual step, from zero. A caret marks where some step took twice as long."""
-    if len(curve.step) < 2 or width < _LABEL_CELLS:
+    if len(curve.step) < 2 or width < LABEL_CELLS:
         return
     count = min(len(curve.step), width)
     spans = list(pairwise(len(curve.step) * at // count for at in range(count + 1)))
@@ -91,14 +87,14 @@ def _chart(curve: StepCurve, width: int) -> Iterator[Text]:
     pairs = zip(spans, around, strict=True)
     spikes = "".join("^" if max(curve.max_ms[a:b]) >= 2 * ms else " " for (a, b), ms in pairs)
     if spikes.strip():
-        yield Text(f"{'spikes ':>{_LABEL_CELLS}}", "dim") + Text(spikes.rstrip(), "yellow")
+        yield Text(f"{'spikes ':>{LABEL_CELLS}}", "dim") + Text(spikes.rstrip(), "yellow")
     for row in reversed(range(_CHART_ROWS)):
         heights = (max(round(ms / top * _CHART_ROWS * 8), 1) - row * 8 for ms in usual)
         label = {_CHART_ROWS - 1: f"{duration(top)} ", 0: "0 "}.get(row, "")
         bars = "".join(_EIGHTHS[min(max(height, 0), 8)] for height in heights)
-        yield Text.assemble((f"{label:>{_LABEL_CELLS}}", "dim"), (bars.rstrip(), "cyan"))
+        yield Text.assemble((f"{label:>{LABEL_CELLS}}", "dim"), (bars.rstrip(), "cyan"))
     first, last = f"{curve.step[0]:,}", f" {curve.step[-1]:,}"
-    yield Text(f"{'step ':>{_LABEL_CELLS}}{first}{last:>{max(count - len(first), 0)}}", "dim")
+    yield Text(f"{'step ':>{LABEL_CELLS}}{first}{last:>{max(count - len(first), 0)}}", "dim")
 
 
 def _ranks(watch: Watch, width: int) -> Iterator[Text]:
@@ -132,4 +128,4 @@ def _events(watch: Watch) -> Iterator[Text]:
         yield Text("Recent events", "bold")
     for event in events[-_EVENTS:]:
         step = "" if event.step is None else f"{event.step:,}"
-        yield one_line(f"{step:>{_LABEL_CELLS - 2}}  {event.message}")
+        yield one_line(f"{step:>{LABEL_CELLS - 2}}  {event.message}")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepscope.analysis.measure.hangs.state import RunState, find_state
+from stepscope.analysis.model.runs.attempts import find_attempts
 from stepscope.common.errors import InputError
 from stepscope.common.records.watchdog_log import FOLDER
 from stepscope.readers import meter_log, watchdog_log
@@ -34,7 +35,7 @@ class RunFollower:
                 self._followers[path] = meter_log.Follower(path)
             with suppress(InputError):  # its first line may be on its way
                 self.logs.append(self._followers[path].read(most_steps))
-        return find_state(self.logs, watchdogs, [], now_ns)
+        return find_state(find_attempts(self.logs), watchdogs, [], now_ns)
 
 
 class Watchdogs:

@@ -7,6 +7,8 @@ import pytest
 
 from stepscope.analysis.findings.kinds import memory
 from stepscope.analysis.job.job import gather
+from stepscope.analysis.model.runs.attempts import find_attempts
+from stepscope.analysis.model.runs.choice import TrainingRun
 from stepscope.common.records.meter_log import HeartbeatLine
 from stepscope.readers import meter_log
 from stepscope.trace.meter_schema import PAUSES, STEPS, LoggedAttempt, MeterLog
@@ -37,7 +39,7 @@ def log(levels, device="NVIDIA H200", profiled=(), rank=0):
 
 
 def risks(logs):
-    return memory.find(gather([], logs, []))
+    return memory.find(gather(TrainingRun(find_attempts(logs)), []))
 
 
 @pytest.mark.parametrize("device", ["NVIDIA H200", None])

@@ -11,6 +11,7 @@ import stepscope
 from stepscope.analysis.job import memory as overview
 from stepscope.analysis.rank.memory.capture import followed
 from stepscope.analysis.rank.memory.history import next_at_address
+from stepscope.render.terminal.listings import table_view
 from stepscope.store.loading import read_job
 from stepscope.trace.schema import MEMORY, conform
 
@@ -72,6 +73,7 @@ def test_without_totals_the_peak_is_a_lower_bound(tmp_path):
 
     assert table["bytes"].to_list() == [303 * MB, 50 * MB, None]
     assert table.select("peak_is_lower_bound", "matched_by").row(0) == (True, "size")
+    assert "at least 353 MB allocated" in table_view(table, 0, 120).plain
 
 
 def test_a_leak_is_blamed_on_its_operator(tmp_path):

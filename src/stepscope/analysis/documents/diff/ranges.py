@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from stepscope.analysis.documents.diff.sides import has_timed_steps
 from stepscope.analysis.documents.metered_steps import is_among
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.model.ranks import Rank
+from stepscope.analysis.model.runs.attempts import find_attempts
+from stepscope.analysis.model.runs.logs import counted_logs
 from stepscope.analysis.rank.window import Window, summarise
 from stepscope.common.errors import UsageError
 from stepscope.common.text import format_steps
@@ -21,8 +24,10 @@ def only_steps(loaded: LoadedJob, steps: range | None) -> LoadedJob:
         windows = (_window(whole, window, steps) for window in rank.windows)
         logs = (_log(log, steps) for log in rank.logs)
         ranks.append(Rank(rank.number, tuple(filter(None, windows)), tuple(filter(None, logs))))
-    job = replace(whole.job, ranks=[r for r in ranks if r.windows or r.logs], snapshots=[])
-    if not (len(job.steps) or (job.meter and job.meter.step_time_ms.count)):
+    ranks = [rank for rank in ranks if rank.windows or rank.logs]
+    attempts = find_attempts(log for rank in ranks for log in rank.logs)
+    job = replace(whole.job, ranks=ranks, logs=counted_logs(attempts), snapshots=[])
+    if not has_timed_steps(job):
         raise UsageError(f"steps {format_steps(steps)} hold no timed step; {_extent(whole)}")
     return LoadedJob(job, whole.inputs, whole.fetch, steps=steps)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.evidence import Where
-from stepscope.analysis.findings.finding import CHANGES_NUMERICS, Finding, Fix
+from stepscope.analysis.findings.finding import CHANGES_NUMERICS, Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model.matching import IS_COUNTED
 from stepscope.analysis.model.ranks import missing_ranks
@@ -47,12 +47,12 @@ _FOR_AXIS: dict[str | None, str] = {
 
 
 def find(job: Job) -> Iterator[Finding]:
-    if loss := lost_time.traced(job, "communication"):
-        yield _finding(job, loss)
+    found = [_finding(job, loss)] if (loss := lost_time.traced(job, "communication")) else []
     transfer = pl.coalesce("transfer", pl.col("end") - pl.col("start"))
     if job.timed_ranks and len(kinds := _by_kind(job, IS_COUNTED, transfer, len(job.steps))):
         fix = _fix(job, kinds, float(kinds["count"].sum()), float(kinds["ms"].sum()))
-        yield from lost_time.latent(job, "communication", fix)
+        found += lost_time.latent(job, "communication", fix)
+    return (replace(each, shares=Shares(0.2, 0.5, 0.9), spares_the_host=False) for each in found)
 
 
 def _finding(job: Job, loss: lost_time.Loss) -> Finding:

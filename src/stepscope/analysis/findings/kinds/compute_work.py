@@ -8,7 +8,13 @@ import polars as pl
 from msgspec import Struct
 
 from stepscope.analysis.findings.evidence import LEVELS, Place, times, where
-from stepscope.analysis.findings.finding import CHANGES_NUMERICS, CHANGES_ROUNDING, Finding, Fix
+from stepscope.analysis.findings.finding import (
+    CHANGES_NUMERICS,
+    CHANGES_ROUNDING,
+    Finding,
+    Fix,
+    Shares,
+)
 from stepscope.analysis.findings.kinds.host import ALREADY_COMPILED, STATIC_CACHE, WHOLE_TENSORS
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
@@ -31,6 +37,13 @@ _MESSAGES = {
     "fusion": "Recurring chains of small {nouns}, each a pass over memory, take {amount}.",
     "optimizer": "The optimizer takes {amount}.",
     "layout": "Transposes round the convolutions take {amount}.",
+}
+_SHARES = {
+    "precision": Shares(0.55, 1, 1.25),
+    "attention": Shares(0.6, 1, 1.45),
+    "fusion": Shares(0.05, 1, 1.3),
+    "optimizer": Shares(0.5, 1, 1.2),
+    "layout": Shares(0, 1, 1.5),
 }
 _WHOLE_PASS = re.compile(r"^DistributedDataParallel\.forward$|^## Call Compiled")
 _OPTIMIZER = re.compile(r"^Optimizer\.step#(\w+)")
@@ -132,6 +145,8 @@ def _finding(kind: str, job: Job, ranks: list[int], traces: list[RankTrace]) -> 
         assumption=remedy.assumption,
         details=SlowWork(ms, count, remedy.variant, **places),
         problem=CAUSES[kind].problem,
+        shares=_SHARES[kind],
+        spares_the_host=kind not in ("precision", "layout"),
         cause="compute",
         lost_ms=ms,
         change=Change((kind,)),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.rank.kernels.job_setup import Setup
 from stepscope.common.text import amount
@@ -24,7 +24,8 @@ def find(job: Job) -> Iterator[Finding]:
         )
         # Beside compute a copy still takes its time, or about half of it once it is pinned.
         left = {"side_stream": 1, "pin_memory": 0.5}.get(finding.fix.id, 0)
-        yield replace(finding, floor_ms=left * loss.ms)
+        shares = Shares(0.4, 1, 1)
+        yield replace(finding, floor_ms=left * loss.ms, shares=shares, spares_the_host=False)
 
 
 def _fix(name: str, of_parameters: bool, setup: Setup) -> Fix:

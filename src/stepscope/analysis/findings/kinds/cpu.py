@@ -5,7 +5,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import starved_ms
 from stepscope.common.causes import WORTHWHILE_SHARE
@@ -51,5 +51,6 @@ def find(job: Job) -> Iterator[Finding]:
         details=Starved(share, worst.by_quota, worst.cores),
         assumption="the thread runs whenever it is ready",
         problem="the CPU quota" if worst.by_quota else "waiting for a core",
+        shares=Shares(0.75, 1, 1.1),
         metered=True,
     )

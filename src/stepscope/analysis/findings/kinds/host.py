@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.evidence import Where
-from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix
+from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Shares
 from stepscope.analysis.findings.kinds.checkpoint import ASYNC_SAVE
 from stepscope.analysis.findings.sampled_lines import sampled_lines
 from stepscope.analysis.job.job import Job
@@ -19,6 +19,12 @@ from stepscope.common.text import format_ms
 _MANY_LAUNCHES = 10
 _SLOW_LAUNCH_MS = 0.5
 _SLOW_CALL_MS = 1.0
+_FOR_LAUNCHES = ("compile_with_graphs", "cuda_graphs", "capture_the_rest", "server_graphs")
+_SHARES = {  # by the fix's id
+    **dict.fromkeys(("compile", "larger_batches"), Shares(0, 0.4, 0.8)),
+    **dict.fromkeys((*_FOR_LAUNCHES, "static_cache", "one_program"), Shares(0.4, 0.75, 0.95)),
+}
+_OTHER_SHARES = Shares(0.6, 0.9, 1)
 _ASSUMPTION = "the fix removes as much of the host's own work as such fixes usually do"
 
 ALREADY_COMPILED = Fix("compiled_above", "The compiling above brings this too.")
@@ -84,13 +90,14 @@ _FOR_PLACES = {
 
 
 def find(loaded: LoadedJob) -> Iterator[Finding]:
-    job = loaded.job.training
+    job, found = loaded.job.training, []
     if loss := lost_time.traced(job, "host"):
         if not loss.places["line"] and loss.part("long_gaps")[0] > loss.ms / 2:
             loss.places["line"] = sampled_lines(loaded, [rank.number for rank in loss.ranks])
-        yield _beside_a_device(job, loss) if job.has_device else _on_a_cpu(job, loss)
+        found.append(_beside_a_device(job, loss) if job.has_device else _on_a_cpu(job, loss))
     fix = _for_launches(job.setup) if job.has_device else _for_python(job.setup)
-    yield from lost_time.latent(job, "host", fix)
+    for each in (*found, *lost_time.latent(job, "host", fix)):
+        yield replace(each, shares=_SHARES.get(each.fix.id, _OTHER_SHARES))
 
 
 def _on_a_cpu(job: Job, loss: lost_time.Loss) -> Finding:

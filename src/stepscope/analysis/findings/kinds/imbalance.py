@@ -8,7 +8,7 @@ import polars as pl
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix
 from stepscope.analysis.findings.kinds.gc import FREEZE
 from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
@@ -219,6 +219,8 @@ def as_uneven_batches(finding: Finding, job: Job) -> Finding:
         saving_from=origin,
         assumption=_EVEN_WORK,
         problem=cause,
+        shares=USUAL_SHARES,
+        spares_the_host=True,
         cause="imbalance",
         change=change,
         topic=cause,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.loader import Loader
 from stepscope.common.text import format_ms
@@ -35,7 +35,8 @@ def find(job: Job) -> Iterator[Finding]:
     opening = "Training waits for data for"
     found = lost_time.measured(job, "input", opening, fix, assumption)
     for finding in (*found, *lost_time.latent(job, "input", fix)):
-        yield replace(finding, floor_ms=floor_ms, evidence=[*finding.evidence, *_use(loader)])
+        evidence = [*finding.evidence, *_use(loader)]
+        yield replace(finding, floor_ms=floor_ms, evidence=evidence, shares=Shares(0.75, 1, 1.05))
 
 
 def _use(loader: Loader) -> Iterator[str]:

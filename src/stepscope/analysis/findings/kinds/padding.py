@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import breakdown
 from stepscope.analysis.measure.meter import timed_steps
@@ -61,6 +61,8 @@ def find(job: Job) -> Iterator[Finding]:
         details=Padding(fraction, _GROUPING_REMOVES * lost, lost),
         assumption=f"{format_ms(scaling_ms)} of a step grows with its tokens, {basis}",
         problem="padding",
+        shares=Shares(0.65, 1, 1.15),
+        spares_the_host=False,
         lost_ms=lost,
         metered=True,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.iteration import UPDATE, Iteration
 from stepscope.common.markers import REWARD, ROLLOUT, WEIGHT_SYNC
@@ -11,6 +11,7 @@ from stepscope.common.text import format_ms, format_rate
 
 _LEAST_SHARE = 0.2
 _SCORERS = 4
+_SHARES = {"reuse_rollouts": Shares(0.75, 1, 1.15), "vllm": Shares(0.4, 1, 1.3)}
 _OFF_POLICY = "Changes learning: the later updates are off-policy."
 _VLLM = Fix(
     "vllm",
@@ -54,6 +55,7 @@ def find(job: Job) -> Iterator[Finding]:
         details=iteration,
         assumption=assumption,
         problem=f"the {' and '.join(n for n, ms in making.items() if ms > 0.02 * step_ms)}",
+        shares=_SHARES.get(fix.id, USUAL_SHARES),
         lost_ms=max(sum(making.values()), saving),
         metered=True,
     )

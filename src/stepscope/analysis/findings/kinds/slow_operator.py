@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank.kernels.roofline.capture import KEYS, add_up
@@ -151,6 +151,7 @@ def _finding(reason: str, rows: pl.DataFrame, step_ms: float) -> Finding | None:
         details=SlowOperators(reason, operators, factors),
         assumption="they reach the rate that library kernels do on large, aligned shapes",
         problem=CAUSES["compute"].problem,
+        shares=Shares(0.2, 1, 1.1),
         cause="compute",
         change=Change(
             scale=tuple(Scale.of_operator(each.operator, each.factor) for each in factors)

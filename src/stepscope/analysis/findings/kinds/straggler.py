@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.findings.kinds.gc import FREEZE
 from stepscope.analysis.findings.kinds.imbalance import as_uneven_batches
 from stepscope.analysis.findings.kinds.input import for_loader
@@ -75,6 +75,8 @@ def _finding(late: Straggler, job: Job) -> Finding:
         fix=fix,
         details=Straggling(cause, late.pattern, late.late_ms, late.extra_ms),
         problem=problem,
+        shares=Shares(0.4, 1, 1),
+        spares_the_host=False,
         cause=cause,
         topic=late.ranks,
         change=None if late.metered else Change(("straggler",)),

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.job.job import Job
@@ -11,12 +13,13 @@ from stepscope.analysis.job.job import Job
 def find(job: Job) -> Iterator[Finding]:
     if loss := lost_time.traced(job, "sync"):
         places = loss.where("work", "operator", "range", "line")
-        yield loss.finding(
+        finding = loss.finding(
             f"The host stops to wait for the device, which then runs dry for {loss.amount}.",
             [loss.times(loss.count, "blocking call"), *places],
             _fix(loss),
             "blocking calls return at once",
         )
+        yield replace(finding, spares_the_host=False)
 
 
 def _fix(loss: lost_time.Loss) -> Fix:

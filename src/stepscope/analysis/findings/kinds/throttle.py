@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import breakdown
 from stepscope.analysis.measure.meter import timed_steps
@@ -59,6 +59,7 @@ def find(job: Job) -> Iterator[Finding]:
         details=worst,
         assumption="the GPU's work speeds up with its clock, as arithmetic does",
         problem=f"the throttled GPU of rank {worst.rank}",
+        shares=Shares(0.3, 0.8, 1),
         cause="compute",
         metered=True,
     )

@@ -7,13 +7,12 @@ from stepscope.analysis.measure.hangs.culprits import blame
 from stepscope.analysis.measure.hangs.hang import describe
 from stepscope.analysis.measure.hangs.outcome import Outcome, Status, judge
 from stepscope.analysis.measure.hangs.wording import ranks
-from stepscope.analysis.model.runs.attempts import Attempt, find_attempts
+from stepscope.analysis.model.runs.attempts import Attempt
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.analysis.model.runs.watchdogs import with_watchdogs
 from stepscope.common.errors import Notice
 from stepscope.common.text import format_seconds, plural
 from stepscope.trace.hang_schema import Ring, WatchdogLog
-from stepscope.trace.meter_schema import MeterLog
 
 _USUAL_TIMEOUT_NS = 600 * 10**9
 
@@ -36,14 +35,14 @@ class RunState:
 
 
 def find_state(
-    logs: Sequence[MeterLog],
+    metered: Sequence[Attempt],
     watchdogs: Sequence[WatchdogLog],
     dumps: Sequence[Ring],
     now_ns: int,
     exits_ns: Sequence[int] = (),
 ) -> RunState:
     """Judges one run. At `exits_ns`, `stepscope run` saw all its processes gone."""
-    dated = [each.on_one_clock() for each in find_attempts(logs) if each.lead.start.start_ns]
+    dated = [each.on_one_clock() for each in metered if each.lead.start.start_ns]
     attempts = with_watchdogs(dated, watchdogs)
     notices = [*(n for watchdog in watchdogs for n in watchdog.notices), *_clock_notices(attempts)]
     since_ns = attempts[-1].start_ns if attempts else 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 
 from stepscope.analysis.model.runs.attempts import Attempt, chain, counted, find_attempts
 from stepscope.analysis.model.runs.clocks import SECOND, Span, has_wall_clock
@@ -29,6 +30,11 @@ class TrainingRun:
     attempts: list[Attempt] = field(default_factory=list)
     windows: list[Window] = field(default_factory=list)
     outdated: list[Window] = field(default_factory=list)  # of attempts whose steps do not count
+    evaluations: list[Window] = field(default_factory=list)  # of its traced processes
+
+    @cached_property
+    def logs(self) -> list[MeterLog]:
+        return logs_of(self.attempts)
 
     @property
     def span(self) -> Span:
@@ -57,11 +63,9 @@ class TrainingRun:
 
 
 def choose_run(
-    windows: Sequence[Window], logs: Sequence[MeterLog], number: int | None = None
-) -> tuple[list[Window], list[MeterLog], list[Notice]]:
+    runs: list[TrainingRun], number: int | None = None
+) -> tuple[TrainingRun, list[Notice]]:
     """Runs count from 1 in order of their ends, or back from -1. The default is the latest."""
-    evaluating = {id(window): window for window in evaluations(windows)}
-    runs = find_runs([window for window in windows if id(window) not in evaluating], logs)
     if number is not None and not 0 < abs(number) <= len(runs):
         raise UsageError(f"--run: there is no run {number}; {_listing(runs)}")
     run = runs[number - (number > 0) if number else -1]
@@ -72,27 +76,29 @@ def choose_run(
             f"Choose another with --run N: {_listing(runs[:-1])}"
         )
         notices.append(Notice("several_runs", None, len(runs), message))
-    processes = set(map(process_of, run.windows))
     message = "left out: it is of evaluation, in a process whose training was traced too"
     notices += [
         Notice("evaluation_trace", window.identity.source, 1, f"{message}; pass it alone to see it")
-        for window in evaluating.values()
-        if process_of(window) in processes
+        for window in run.evaluations
     ]
     message = "left out, with the steps of its attempt; pass it alone to see it"
     notices += [Notice("earlier_trace", each.identity.source, 1, message) for each in run.outdated]
-    kept = set(map(id, run.windows))
-    return [window for window in windows if id(window) in kept], logs_of(run.attempts), notices
+    return run, notices
 
 
 def find_runs(windows: Sequence[Window], logs: Sequence[MeterLog]) -> list[TrainingRun]:
-    attempts = find_attempts(logs)
+    attempts, evaluating = find_attempts(logs), {id(each): each for each in evaluations(windows)}
     runs, strays = [TrainingRun(each) for each in chain(attempts)], list[Window]()
     places = {id(attempt): run.outdated for run in runs for attempt in run.attempts}
     places |= {id(attempt): run.windows for run in runs for attempt in counted(run.attempts)}
-    for window in windows:
+    for window in (each for each in windows if id(each) not in evaluating):
         places.get(id(attempt_of(window, attempts)), strays).append(window)
     runs += [TrainingRun(windows=each) for each in unmetered_runs(strays)]
+    order = {id(window): index for index, window in enumerate(windows)}
+    for run in runs:
+        run.windows.sort(key=lambda window: order[id(window)])
+        processes = set(map(process_of, run.windows))
+        run.evaluations = [each for each in evaluating.values() if process_of(each) in processes]
     runs.sort(key=lambda run: run.span[1])
     return [run for run in runs if not run.is_empty] or runs[-1:] or [TrainingRun()]
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from stepscope.analysis.model.runs.attempts import Attempt
+from stepscope.analysis.model.runs.attempts import Attempt, counted
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.common.errors import Notice
 from stepscope.common.text import plural
@@ -21,6 +21,11 @@ def logs_of(attempts: Sequence[Attempt]) -> list[MeterLog]:
         for process in attempt.processes:
             by_rank[process.rank][number] = process
     return [_joined(by_rank[rank]) for rank in sorted(by_rank)]
+
+
+def counted_logs(attempts: Sequence[Attempt]) -> list[MeterLog]:
+    """Returns one log a rank, with the attempts whose steps the figures take together."""
+    return [log for log in logs_of(counted(attempts)) if len(log.steps)]
 
 
 def log_notices(read: Sequence[MeterLog], logs: Sequence[MeterLog]) -> list[Notice]:
