@@ -1,6 +1,7 @@
 """Text from traces and from the command line: made safe to show, or parsed."""
 
 import re
+from math import inf
 
 from stepscope.common.errors import UsageError
 
@@ -107,3 +108,8 @@ def format_range(low_ms: float, high_ms: float) -> str:
     if low == high or not float(low.replace(",", "")):
         return f"{'about' if low == high else 'up to'} {high} {unit}"
     return f"{low} to {high} {unit}"
+
+
+def require_positive(option: str, value: float | None) -> None:
+    if value is not None and not 0 < value < inf:
+        raise UsageError(f"{option} must be a positive number, not {value}")

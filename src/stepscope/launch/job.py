@@ -5,14 +5,14 @@ import re
 import shutil
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import inf
 from pathlib import Path
 from typing import Literal
 
 from stepscope.common.errors import UsageError
 from stepscope.common.records.run_settings import STARTUP_VARIABLE, RunSettings, Tracker
-from stepscope.common.text import printable
+from stepscope.common.text import printable, require_positive
 from stepscope.live.devices import host
 
 Profiler = Literal["torch", "nsys", "none"]
@@ -45,12 +45,8 @@ class JobSpec:
             raise UsageError("name the script to run, as in: stepscope run -- train.py ARGS")
         if self.hang_after is not None and not 1 <= self.hang_after < inf:
             raise UsageError(f"--hang-after takes seconds, 1 or more, not {self.hang_after:g}")
-        for flag, value in (
-            ("flops-per-step", self.flops_per_step),
-            ("peak-flops", self.peak_flops),
-        ):
-            if value is not None and not 0 < value < inf:
-                raise UsageError(f"--{flag} must be a positive number, not {value}")
+        require_positive("--flops-per-step", self.flops_per_step)
+        require_positive("--peak-flops", self.peak_flops)
         if self.stacks and self.profiler != "torch":
             raise UsageError("--stacks needs --profiler torch")
         if self.step_function is not None and not _FUNCTION.fullmatch(self.step_function):
@@ -80,24 +76,14 @@ class JobSpec:
 
     def environment(self, folder: Path) -> dict[str, str]:
         """This process's environment, plus what makes every Python below it meter itself."""
+        shared = {field.name for field in fields(RunSettings)} - {"out"}
         settings = RunSettings(
             out=str(folder),
-            profiler=self.profiler,
             first_step=self.window.start,
             stop_step=self.window.stop,
             steps_given=self.steps is not None,
-            ranks=self.ranks,
-            stacks=self.stacks,
-            memory_stacks=self.memory_stacks,
-            step_function=self.step_function,
-            capture_slowdowns=self.capture_slowdowns,
-            progress=self.progress,
-            hang_after=self.hang_after,
-            stop_after=self.stop_after,
-            flops_per_step=self.flops_per_step,
-            peak_flops=self.peak_flops,
-            log=self.log,
             started_ns=host.process_start_ns(),
+            **{name: value for name, value in vars(self).items() if name in shared},
         )
         startup = str(Path(__file__).with_name("startup"))
         python_path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from stepscope.live import ranks
+
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
@@ -24,7 +26,7 @@ def find_member() -> Member:
     env = os.environ
     by_torchrun = {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"} <= env.keys()
     by_srun = "SLURM_STEP_NUM_TASKS" in env and not _is_lone_slurm_task()
-    restarts = sum(int(env.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
+    restarts = ranks.restarts() or 0
     if not by_torchrun and not by_srun:
         job = _slurm_job() if "SLURM_JOB_ID" in env else time.strftime("%Y%m%d-%H%M%S")
         return Member(index=0, count=1, job=job, token=uuid.uuid4().hex, restarts=restarts)

@@ -9,8 +9,7 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.meter import missing_flops
 from stepscope.common import flops, peaks
 from stepscope.common.errors import Notice, UsageError
-
-DTYPES = ("bf16", "fp16", "tf32", "fp32", "fp8")
+from stepscope.common.text import require_positive
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,12 @@ class FlopOptions:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
-        for flag, value in (
-            ("flops-per-step", self.flops_per_step),
-            ("peak-flops", self.peak_flops),
-        ):
-            if value is not None and not 0 < value < float("inf"):
-                raise UsageError(f"--{flag} must be a positive number, not {value}")
-        if self.dtype not in (None, *DTYPES):
-            raise UsageError(f"--dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        require_positive("--flops-per-step", self.flops_per_step)
+        require_positive("--peak-flops", self.peak_flops)
+        if self.dtype not in (None, *peaks.DTYPES):
+            raise UsageError(
+                f"--dtype must be one of {', '.join(peaks.DTYPES)}, not {self.dtype!r}"
+            )
 
 
 class Peak(Struct):

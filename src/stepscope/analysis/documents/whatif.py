@@ -69,9 +69,8 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
     if change.within_ranks or not change:
         return whatif_document(job, loaded.thorough_replay, change)
     workers, gain = predictions.workers_for(job, change), predictions.gain_ms(job, change, {})
-    step = StepTime.of(job)
     replay, trusted = workers.replay, abs(workers.replay.error) <= TRUSTED_ERROR
-    return WhatIf(
+    fit = Accuracy(
         measured_ms=replay.measured_ms,
         replayed_ms=replay.replayed_ms,
         error=replay.error,
@@ -80,12 +79,20 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
         ranks=workers.ranks,
         steps=workers.steps,
         assumptions=_absent(job, set(workers.ranks)) + predictions.assumptions(change),
+    )
+    saving = StepTime.of(job).saving("imbalance", gain)
+    return _document(job, fit, change, replay.replayed_ms - gain, saving)
+
+
+def _document(job: Job, fit: Accuracy, change: Change, predicted: float, gain: float) -> WhatIf:
+    return WhatIf(
+        **asdict(fit),
         remove=list(change.remove),
-        scale=[],
+        scale=[str(scale) for scale in change.scale],
         microbatches=change.microbatches,
-        predicted_ms=replay.replayed_ms - gain,
-        gain_ms=step.saving("imbalance", gain),
-        step_ms=step.real_ms,
+        predicted_ms=predicted,
+        gain_ms=gain,
+        step_ms=StepTime.of(job).real_ms,
         has_steps=job.has_markers,
         warnings=gravest_first([*job.mesh.notices, *job.notices]),
     )
@@ -109,17 +116,7 @@ def whatif_document(job: Job, replay: Replay, change: Change) -> WhatIf:
         """A gain on unprofiled steps that are slower than the replayed ones is too large here."""
         return max(replay.replayed_ms - gain(change), replay.predict(change))
 
-    document = WhatIf(
-        **asdict(accuracy(job, replay)),
-        remove=list(change.remove),
-        scale=[str(scale) for scale in change.scale],
-        microbatches=change.microbatches,
-        predicted_ms=predicted(change),
-        gain_ms=gain(change),
-        step_ms=step.real_ms,
-        has_steps=job.has_markers,
-        warnings=gravest_first([*job.mesh.notices, *job.notices]),
-    )
+    document = _document(job, accuracy(job, replay), change, predicted(change), gain(change))
     remedies = remedies_of(replay.ranks[0].model.trace) if {*change.remove} & {*REMEDIES} else {}
     document.assumptions += [
         f"{k}: {remedies[k].assumption}" for k in change.remove if k in remedies

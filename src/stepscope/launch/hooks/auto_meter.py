@@ -350,7 +350,9 @@ class AutoMeter:
         if self.models:
             self.models.remove()
         if run.first_step <= self.steps < run.stop_step:
-            unfinished.note(Path(run.out), self._rank, self.steps, self.steps == run.first_step)
+            unfinished.note_unfinished(
+                Path(run.out), self._rank, self.steps, self.steps == run.first_step
+            )
 
 
 meter = AutoMeter()

@@ -18,7 +18,7 @@ from stepscope.common.errors import StepscopeError
 from stepscope.common.records.log_events import CaptureReason, CaptureState, CaptureStatus
 from stepscope.common.records.meter_log import Exclusion
 from stepscope.common.text import format_steps
-from stepscope.live.capture import budget, lines, trace_files
+from stepscope.live.capture import budget, sampler, trace_files
 from stepscope.live.capture.footprint import footprint
 from stepscope.live.capture.recording import Recording
 from stepscope.live.log.attempt import AttemptLog
@@ -228,7 +228,7 @@ class CaptureController:
             recording.start()
             self.recording, self._recorded = recording, range(number, number + 1)
             if not window.stacks:
-                lines.sample_while(lambda: self.recording is recording, self._log)
+                sampler.log_lines_while(lambda: self.recording is recording, self._log)
 
     @contextmanager
     def _standing_down_on_failure(self, window: CaptureWindow) -> Iterator[None]:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.common.errors import StepscopeError
-from stepscope.live.capture.recording import scratch_file
+from stepscope.live.capture.recording import Recording, scratch_file
 from stepscope.live.devices import host, jax_device
 
 _GROWTH = 3  # of what it has recorded, as the profiler stops
 
 
-class JaxRecording:
+class JaxRecording(Recording):
     """It waits for the device at both ends, or the trace would hold other steps' work."""
 
     def __init__(self, folder: Path, *, stacks: bool, budget: float) -> None:
@@ -20,9 +20,6 @@ class JaxRecording:
         self._resident = 0
         self._profiler = sys.modules["jax"].profiler
         self._plain: Path | None = None
-
-    def warm_up(self) -> None:
-        pass
 
     def start(self) -> None:
         jax_device.wait_for_all_work()
@@ -42,14 +39,8 @@ class JaxRecording:
     def close_range(self, handle: Any) -> None:
         handle.__exit__(None, None, None)
 
-    def set_paused(self, is_paused: bool) -> None:
-        pass
-
     def spent(self) -> float:
         return ((host.resident_bytes() or 0) - self._resident) * _GROWTH / self._budget
-
-    def completed(self, head: bytes) -> bytes:
-        return head
 
     def stop(self) -> Path | None:
         plain, self._plain = self._plain, None

@@ -18,7 +18,9 @@ _PATIENCE_S = 2
 class Recording(Protocol):
     """One use of a profiler. One thread makes all calls, in this order."""
 
-    def warm_up(self) -> None: ...
+    def warm_up(self) -> None:
+        return None
+
     def start(self) -> None: ...
     def open_range(self, name: str) -> object:
         """Opens a named range and returns its handle. Ranges need not nest."""
@@ -26,12 +28,15 @@ class Recording(Protocol):
     def close_range(self, handle: object) -> None: ...
     def set_paused(self, is_paused: bool) -> None:
         """Leaves out what runs in a pause, if the profiler can."""
+        return
 
     def spent(self) -> float:
         """The share of its budget that it has used. It is infinite once it has been cut short."""
+        return 0
 
     def completed(self, head: bytes) -> bytes:
         """Adds to the trace's first piece what the profiler did not write. Any thread may call."""
+        return head
 
     def stop(self) -> Path | None:
         """Returns the trace as a scratch file, unless the profiler keeps it."""
@@ -56,13 +61,10 @@ def scratch_file(suffix: str, fallback: Path) -> Path:
     return Path(name)
 
 
-class NsysRecording:
+class NsysRecording(Recording):
     """Opens and closes the range that `nsys profile -c nvtx -p stepscope.capture` waits for."""
 
     _window: object = None
-
-    def warm_up(self) -> None:
-        pass
 
     def start(self) -> None:
         self._window = self.open_range(markers.CAPTURE)
@@ -73,15 +75,6 @@ class NsysRecording:
 
     def close_range(self, handle: object) -> None:
         nsys_ranges.end(handle)
-
-    def set_paused(self, is_paused: bool) -> None:
-        pass
-
-    def spent(self) -> float:
-        return 0  # nsys keeps the events, outside this process
-
-    def completed(self, head: bytes) -> bytes:
-        return head
 
     def stop(self) -> None:
         window, self._window = self._window, None

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
@@ -53,12 +54,7 @@ def is_in_optimizer() -> bool:
 
 
 def _callers() -> list[CodeType]:
-    codes = []
-    frame = sys._getframe(1).f_back
-    while frame:
-        codes.append(frame.f_code)
-        frame = frame.f_back
-    return codes
+    return [frame.f_code for frame, _ in walk_stack(sys._getframe(2))]
 
 
 def sequence_number(node: Node) -> int:

@@ -1,8 +1,9 @@
 """The meter as a callback of the Hugging Face Trainer."""
 
-import inspect
+import sys
 from collections.abc import Iterator
 from itertools import count
+from traceback import walk_stack
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -81,9 +82,7 @@ def _next_chore(control: Any) -> str | None:
 
 def _calling_trainer() -> Trainer:
     """The Trainer does not hand itself to its callbacks."""
-    frame = inspect.currentframe()
-    while frame:
+    for frame, _ in walk_stack(sys._getframe(1)):
         if isinstance(trainer := frame.f_locals.get("self"), Trainer):
             return trainer
-        frame = frame.f_back
     raise UsageError("TransformersCallback works only in a transformers.Trainer; else use Meter")

@@ -4,6 +4,7 @@ import linecache
 import re
 import sys
 from pathlib import PurePath
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -56,10 +57,8 @@ def _as_read(read: Method) -> Method:
     return noted
 
 
-def _in_forward(frame: FrameType | None) -> bool:
-    while frame and frame.f_code.co_name != "forward":
-        frame = frame.f_back
-    return frame is not None
+def _in_forward(frame: FrameType) -> bool:
+    return any(each.f_code.co_name == "forward" for each, _ in walk_stack(frame))
 
 
 def _note(frame: FrameType) -> None:

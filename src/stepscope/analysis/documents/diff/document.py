@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 from msgspec import Struct
@@ -44,10 +45,10 @@ _MAIN_PART_SHARE = 0.5
 class SideEntry(Struct, kw_only=True):
     source: str
     step_time_ms: Times
-    step_time_from: str | None
-    steps: int
+    step_time_from: str | None = None
+    steps: int = 0
     ranks: int
-    devices: list[str]
+    devices: list[str] = []
     tokens_per_s: float | None = None
     samples_per_s: float | None = None
     mfu: float | None = None
@@ -58,14 +59,14 @@ class Diff(Struct, kw_only=True):
     verdict: str
     before: SideEntry
     after: SideEntry
-    change: TimeChange | None  # None where only memory can be compared
+    change: TimeChange | None = None  # None where only memory can be compared
     gate: Gate | None
-    breakdown: BreakdownChange | None
-    work_time_on: str
-    regions: list[WorkChange] | None
-    operators: list[WorkChange] | None
-    host_operators: list[WorkChange] | None
-    kernels: list[WorkChange] | None
+    breakdown: BreakdownChange | None = None
+    work_time_on: str = "device"
+    regions: list[WorkChange] | None = None
+    operators: list[WorkChange] | None = None
+    host_operators: list[WorkChange] | None = None
+    kernels: list[WorkChange] | None = None
     memory: MemoryChange | None
     unknown: dict[str, str]  # why a key is null
     warnings: list[Notice]
@@ -100,7 +101,7 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
         breakdown = breakdown_change(before.traced_steps, after.traced_steps)
     breakdown = breakdown or breakdown_change(old, new)
     unknown = {name: why for name in LISTINGS if (why := _why_no_listing(name, before, after))}
-    listings = {
+    listings: dict[str, Any] = {
         name: None if name in unknown else _listing(name, before, after) for name in LISTINGS
     }
     if "regions" in unknown and all(side.job.meter for side in (before, after)):
@@ -130,10 +131,7 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
         gate=decided,
         breakdown=breakdown,
         work_time_on="device" if before.job.has_device and after.job.has_device else "host",
-        regions=listings["regions"],
-        operators=listings["operators"],
-        host_operators=listings["host_operators"],
-        kernels=listings["kernels"],
+        **listings,
         memory=None if isinstance(memory, str) else memory,
         unknown=unknown,
         warnings=gravest_first(notices),
@@ -154,34 +152,22 @@ def _untimed(
     memory: MemoryChange | None = None,
     gate: Gate | None = None,
 ) -> Diff:
-    sources = [common_path(job.sources or ["."]) for job in (before, after)]
-    times = Times.of(pl.Series(dtype=pl.Int64))
     old, new = (
         SideEntry(
-            source=source,
-            step_time_ms=times,
-            step_time_from=None,
-            steps=0,
+            source=common_path(job.sources or ["."]),
+            step_time_ms=Times.of(pl.Series(dtype=pl.Int64)),
             ranks=len({usage.rank for usage in job.memory}),
-            devices=[],
         )
-        for source, job in zip(sources, (before, after), strict=True)
+        for job in (before, after)
     )
     return Diff(
         verdict=verdict,
         before=old,
         after=new,
-        change=None,
         gate=gate,
-        breakdown=None,
-        work_time_on="device",
-        regions=None,
-        operators=None,
-        host_operators=None,
-        kernels=None,
         memory=memory,
         unknown=dict.fromkeys(("change", "breakdown", *LISTINGS), "a run has no timed step"),
-        warnings=gravest_first(list(_own_notices(before.notices, after.notices))),
+        warnings=gravest_first(_own_notices(before.notices, after.notices)),
     )
 
 

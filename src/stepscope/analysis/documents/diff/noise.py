@@ -1,12 +1,11 @@
 """How far the difference of two mean step times may be off: Welch's interval on batch means."""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from stepscope.analysis.graph import Floats
 
 CONFIDENCE = 0.95
 _BATCHES = 10
-
-Floats = NDArray[np.float64]
 
 
 def margin(before: Floats, after: Floats) -> float | None:

@@ -65,7 +65,7 @@ class Timing:
         return self.times.mean or 0.0
 
     @cached_property
-    def samples_ms(self) -> noise.Floats:
+    def samples_ms(self) -> Floats:
         """One value a step: the ranks of a job wait for each other, so they are no samples."""
         sums = reduce(_added, (_by_step(self.steps_of(rank)) for rank in self.ranks))
         return (sums["time"] / sums["ranks"] / 1e6).to_numpy()
