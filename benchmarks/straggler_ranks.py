@@ -19,9 +19,8 @@ import stepscope
 from stepscope.recipes.llama import faults
 from stepscope.recipes.llama.data import StepBatches
 from stepscope.recipes.llama.model import Llama
-from stepscope.recipes.llama.options import parse_options
+from stepscope.recipes.llama.options import SIZES, parse_options
 from stepscope.recipes.llama.sharding import build_mesh, build_model
-from stepscope.recipes.llama.sizes import SIZES
 
 STEPS, FIRST_TRACED = 24, 11
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from msgspec import Struct
 
 from stepscope.analysis.documents.diff.document import Diff
-from stepscope.analysis.documents.metered_steps import MeteredStep
+from stepscope.analysis.documents.entries import MeteredStep
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.documents.watch import Watch
 from stepscope.analysis.documents.whatif import WhatIf

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from stepscope import UsageError
-from stepscope.launch.folder import claim, leave
-from stepscope.launch.membership import Member, find_member
+from stepscope.launch.folder import Member, claim, find_member, leave
 
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
 TORCHRUN = {"RANK": "9", "WORLD_SIZE": "32", "TORCHELASTIC_RUN_ID": "none"}

@@ -3,7 +3,7 @@ import torch
 from support.paths import DOCS
 
 from stepscope.recipes.llama.model import NORM_EPSILON, Llama
-from stepscope.recipes.llama.sizes import SIZES
+from stepscope.recipes.llama.options import SIZES
 
 
 def count_parameters(size):

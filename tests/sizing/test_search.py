@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepscope import UsageError
-from stepscope.sizing.search import ProbeResult, find_largest
+from stepscope.sizing.sizer import ProbeResult, find_largest
 
 
 def search(share_of, usable=1.0, refused_from=float("inf")):

@@ -8,8 +8,7 @@ from support.written import synchronous_job
 
 import stepscope
 from stepscope.analysis import batches
-from stepscope.analysis.model import groups
-from stepscope.analysis.model.matching import clocks
+from stepscope.analysis.model import groups, instances
 from stepscope.store import loading
 
 EVERY_COLLECTIVE = "SELECT * EXCLUDE instance FROM collectives ORDER BY ALL"
@@ -35,7 +34,7 @@ def straggling(tmp_path):
 def test_a_straggler_among_ranks_whose_clocks_differ(straggling, monkeypatch):
     expected = answers(straggling)
     in_small_batches(monkeypatch, 20)
-    monkeypatch.setattr(clocks, "_SAMPLE_ROWS", 40)
+    monkeypatch.setattr(instances, "_SAMPLE_ROWS", 40)
     assert answers(straggling) == expected
     sizes = [len(batch) for batch in loading.read_job([straggling]).job.matching.rows]
     assert sum(sizes) == 72

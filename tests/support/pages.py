@@ -10,8 +10,7 @@ import zlib
 from support.written import write_meter_log
 
 import stepscope
-from stepscope.analysis.documents.plain import as_plain
-from stepscope.analysis.documents.report import full_report
+from stepscope.analysis.documents.report import as_plain, full_report
 from stepscope.analysis.documents.utilisation import FlopOptions
 from stepscope.render.html import report_page
 

@@ -19,7 +19,7 @@ from stepscope.store.running.following import Watchdogs
 
 if TYPE_CHECKING:
     from stepscope.analysis.measure.hangs.hang import Hang
-    from stepscope.analysis.measure.hangs.outcome import Outcome
+    from stepscope.analysis.measure.hangs.state import Outcome
 
 _LOOK_EVERY_S = 0.5
 _IDLE_TIMES = 5  # as long as a look took, where there are many ranks on a slow disk

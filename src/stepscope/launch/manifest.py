@@ -15,9 +15,8 @@ from typing import Any, TypedDict
 
 import stepscope
 from stepscope.common.secrets import mask, mask_command
-from stepscope.launch.folder import write_whole
+from stepscope.launch.folder import Member, write_whole
 from stepscope.launch.job import JobSpec
-from stepscope.launch.membership import Member
 
 NAME = "run.json"
 SBATCH_VARIABLE = "STEPSCOPE_SBATCH"  # the text of the Slurm script that started this

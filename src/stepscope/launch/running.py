@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,20 +16,66 @@ import psutil
 from stepscope.common.background import StalledError, patiently
 from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.common.records.run_settings import NOTES
-from stepscope.launch import failures, manifest, processes, signals, torchrun, unfinished
+from stepscope.launch import failures, manifest, nsight, nsight_export, processes, signals, torchrun
 from stepscope.launch import folder as folders
-from stepscope.launch.finish import finish
+from stepscope.launch.finish import finish, write_report
+from stepscope.launch.folder import Member, find_member
+from stepscope.launch.hooks import sightings
 from stepscope.launch.job import JobSpec, say
-from stepscope.launch.membership import Member, find_member
-from stepscope.launch.nsight import export as nsight_export
-from stepscope.launch.nsight import rank as nsight
-from stepscope.launch.onlooker import Onlooker
 from stepscope.store.running.following import Watchdogs
+
+_FIRST_STEP_S = 30
+_LAST_CHANCE_S = 5  # after SIGTERM, which a scheduler follows with SIGKILL, by default in 30 s
 
 _DISK_PATIENCE_S = 10
 _HELPERS_S = 0.5  # such as multiprocessing's, which end just after the script
 _RANKS_S = 5  # that the script started itself, and that may still be writing
 _SOME_WORK_S = 0.05  # of CPU time; idle workers use less while the patience lasts
+
+
+class Onlooker:
+    """Announces hangs and a lack of steps, and reports early on a job that will be killed.
+
+    None of that may hold up the job's end.
+    """
+
+    def __init__(self, job: JobSpec, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        self._over, self._terminated = threading.Event(), threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        for task in (self._announce_hangs, self._say_if_no_step, self._report_before_a_kill):
+            self._threads.append(threading.Thread(target=task, daemon=True))
+            self._threads[-1].start()
+
+    def note_signal(self, number: int) -> None:
+        if number == signal.SIGTERM:
+            self._terminated.set()
+
+    def stop(self) -> None:
+        self._over.set()
+        self._terminated.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _announce_hangs(self) -> None:
+        failures.announce_hangs(self._folder, self._over, end_the_job=self._job.end_on_hang)
+
+    def _say_if_no_step(self) -> None:
+        """A healthy script may import and compile for any time, so only a sure case is told."""
+        if self._over.wait(_FIRST_STEP_S):
+            return
+        with suppress(OSError):
+            if not self._job.step_function and sightings.needs_a_step_function(self._folder):
+                say(f"no step yet. {sightings.why_no_step(self._folder, None)}")
+
+    def _report_before_a_kill(self) -> None:
+        self._terminated.wait()
+        if self._job.report and not self._over.wait(_LAST_CHANCE_S):
+            with suppress(StepscopeError, OSError):
+                write_report(self._folder)
+                say(f"the report so far is {self._folder / 'report.html'}")
 
 
 def run_job(job: JobSpec) -> int:
@@ -127,7 +174,7 @@ def _end(job: JobSpec, member: Member, folder: Path, status: int, onlooker: Onlo
     if folders.leave(folder, member):
         if not left:
             manifest.note_end(folder)
-        unfinished.mend_traces(folder)
+        nsight_export.mend_traces(folder)
         if job.report:
             finish(folder, goes_on=bool(left))
         if not left:

@@ -15,8 +15,8 @@ from stepscope.common.background import StalledError, patiently
 from stepscope.common.errors import UsageError
 from stepscope.common.records.run_settings import RunSettings
 from stepscope.launch import failures, processes, signals
+from stepscope.launch.folder import Member
 from stepscope.launch.job import say
-from stepscope.launch.membership import Member
 
 _LOOPBACK = "127.0.0.1"
 

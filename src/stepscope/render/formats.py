@@ -7,7 +7,7 @@ import msgspec
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.documents.plain import as_plain
+from stepscope.analysis.documents.report import as_plain
 from stepscope.common.text import printable
 from stepscope.trace.columns import Row, rewrite
 

@@ -3,13 +3,15 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import polars as pl
 from msgspec.structs import replace
 
-from stepscope.analysis.estimate.step import estimate_step
+from stepscope.analysis.estimate import estimate_step
 from stepscope.analysis.graph import NotReplayableError
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import overview
@@ -23,10 +25,15 @@ from stepscope.launch.guard.trial import TrialError, run_trial
 from stepscope.launch.hooks.registry import with_plugin
 from stepscope.live.capture import budget
 from stepscope.sizing import probes
-from stepscope.sizing.search import ProbeResult, find_largest
 from stepscope.store.loading import read_job
 from stepscope.trace.meter_schema import AMOUNT
 from stepscope.virtual_gpu.launching import CONTEXT_BYTES, VirtualGpu
+
+_FIRST_FACTOR, _MOST_FACTOR = 8, 32  # by which a guess may grow: the host needs memory too
+_AIM = 0.97  # of the room, since fragments take the rest
+_NEAR = 0.05
+_RESOLUTION = 1000  # past this number, the answer is right to one part in as many
+_LARGEST = 1 << 24
 
 PLACEHOLDER = "{}"
 _NCCL_BYTES = 1 << 30  # an assumption, for its buffers
@@ -35,6 +42,45 @@ _LONG_RUN = 100_000  # steps, within which growing memory counts
 _TRACE_GB = "8"  # the most that two traced steps may take; there is no other rank to share with
 _FOR_MEMORY = ["--stop-after=3", "--profiler=none"]
 _IN_FULL = ["--stop-after=7", "--steps=3:5", "--memory-stacks"]
+
+
+class ProbeResult(NamedTuple):
+    fits: bool
+    share: float | None  # of the room that its tensors need, if the run got far enough to tell
+
+
+def find_largest(attempt: Callable[[int, bool], ProbeResult], first: int = 1) -> int:
+    """`attempt` is told whether its number is near the limit. Returns 0 if `first` does not fit."""
+    low, high, number, is_near = 0, inf, first, False
+    shares: dict[int, float] = {}
+    while True:
+        fits, share = attempt(number, is_near)
+        low, high = (number, high) if fits else (low, number)
+        if share is not None:
+            shares[number] = share
+        if not low or high - low <= max(1, low // _RESOLUTION):
+            return low
+        if low >= _LARGEST:
+            raise UsageError(f"it still fits with {low:,} for {{}}, so that hardly changes memory")
+        guess = min(_interpolated(shares), _MOST_FACTOR * low)
+        is_near = abs(guess / number - 1) < 4 * _NEAR
+        if high < (1 + 3 * _NEAR) * low or (guess >= high and high not in shares):
+            # The shares tell no more than this: fragments or another error decide.
+            guess, is_near = (low + high) / 2, high < 2 * low
+        elif guess < low + 1:
+            guess, is_near = low * (1 + _NEAR), True
+        elif guess >= high:
+            guess, is_near = high * (1 - _NEAR), True
+        number = int(min(max(guess, low + 1), high - 1))
+
+
+def _interpolated(shares: dict[int, float]) -> float:
+    """Where the line through the two runs that came nearest reaches the aim."""
+    if len(shares) < 2:
+        return _FIRST_FACTOR * max(shares)
+    a, b = sorted(shares, key=lambda number: (abs(shares[number] - _AIM), -number))[:2]
+    slope = (shares[b] - shares[a]) / (b - a)
+    return a + (_AIM - shares[a]) / slope if slope > 0 else inf
 
 
 @dataclass

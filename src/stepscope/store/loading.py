@@ -7,9 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepscope.analysis.batches import SpillFile
-from stepscope.analysis.job.captures import first_capture
 from stepscope.analysis.job.job import gather
-from stepscope.analysis.job.selection import FEW_RANKS
+from stepscope.analysis.job.selection import FEW_RANKS, first_capture
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure.trainers import find_trainers
 from stepscope.analysis.model.runs.choice import choose_run, find_runs

@@ -4,8 +4,7 @@ from support.written import EPOCH_US, Written, kinds, training, write_meter_log
 
 import stepscope
 from stepscope.analysis.findings import pipeline
-from stepscope.analysis.findings.evidence import Place
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import Finding, Fix, Place
 from stepscope.analysis.replay.changes import Change
 
 

@@ -14,7 +14,7 @@ from support.paths import DOCS
 
 from stepscope import UsageError
 from stepscope.cli.main import stepscope
-from stepscope.launch.slurm.networks import PRESETS
+from stepscope.launch.slurm import NETWORKS
 
 ODD_ARGUMENTS = ["two words", "it's", '"quoted"', "", "$(touch x) `id` $$ *", "a\n#SBATCH -x", "\\"]
 RECORDER = f"""#!{sys.executable}
@@ -97,7 +97,7 @@ def test_an_image_is_imported_once_and_sees_the_folders(tmp_path):
         assert not any("container-name" in word for word in call)  # Pyxis would keep it
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", NETWORKS)
 def test_network_presets_ask_for_rdma_only_where_the_instance_has_it(preset):
     exported = dict(re.findall(r"^export (\w+)=(.*)", dry_run("--network", preset), re.MULTILINE))
 

@@ -121,7 +121,7 @@ def test_with_nproc_each_task_is_a_node_of_one_torchrun_job(slurm):
 
 def test_a_shell_of_srun_pty_is_alone_and_the_steps_that_it_starts_are_not(slurm):
     Path("tell.py").write_text(
-        "import sys, pathlib; from stepscope.launch.membership import find_member\n"
+        "import sys, pathlib; from stepscope.launch.folder import find_member\n"
         "member = find_member()\n"
         "pathlib.Path(f'{sys.argv[1]} {member.index} {member.count}').touch()"
     )

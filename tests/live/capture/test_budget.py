@@ -16,7 +16,7 @@ from stepscope.common.records import meter_log as records
 from stepscope.common.records.log_events import CaptureStatus
 from stepscope.common.records.run_settings import RunSettings
 from stepscope.live.capture import budget, on_demand, trace_files
-from stepscope.live.capture.footprint import Footprint
+from stepscope.live.capture.budget import Footprint
 from stepscope.live.capture.torch_recording import TorchRecording
 from stepscope.live.devices import host
 from stepscope.live.torch_private.profiler import operator_events

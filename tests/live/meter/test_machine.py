@@ -11,7 +11,7 @@ from support.fake_clocks import Host
 
 from stepscope import Meter
 from stepscope.live.devices import host
-from stepscope.live.log import loaders, workers
+from stepscope.live.log import loaders
 from stepscope.live.meter import running
 
 
@@ -42,7 +42,7 @@ def test_a_busy_worker_computes_or_waits_for_a_core_all_the_time(rival, monkeypa
     position = SimpleNamespace(phase="step")
     log = SimpleNamespace(position=lambda: position, record=lambda use, *_: logged.append(use))
     monkeypatch.setattr(loaders, "worker_processes", [rival.pid])
-    watch = workers.WorkerWatch(log)
+    watch = loaders.WorkerWatch(log)
     watch.look()
     time.sleep(0.5)
     watch.look()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stepscope import Meter
-from stepscope.live.watchdog import limits
+from stepscope.live.watchdog import watchdog
 from stepscope.store.running.following import Watchdogs
 
 over = threading.Event()
@@ -106,8 +106,8 @@ def hung(tmp_path_factory):
         }
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(8) as pool:
-        patch.setattr(limits, "_LEAST_S", 1)
-        patch.setattr(limits, "_TIMES_USUAL", 0)
+        patch.setattr(watchdog, "_LEAST_S", 1)
+        patch.setattr(watchdog, "_TIMES_USUAL", 0)
         pool.map(run, HEALTHY + STUCK)
         deadline = time.monotonic() + 60
         while not stalled() >= set(STUCK) and time.monotonic() < deadline:

@@ -3,7 +3,7 @@
 from support import snapshots
 
 import stepscope
-from stepscope.analysis.documents.plain import as_plain
+from stepscope.analysis.documents.report import as_plain
 from stepscope.analysis.job.memory import overview
 from stepscope.common.records.fit import Fit
 from stepscope.common.records.tuning import Advice, Trial, Tuning

@@ -1,22 +1,25 @@
 """The documents of `steps --json` and `report --json`. Their keys are public."""
 
-from msgspec.structs import asdict
+from typing import Any
 
-from stepscope.analysis.documents.bound import Bound, WorkClass, find_bound
+from msgspec import Struct, to_builtins
+from msgspec.structs import asdict, replace
+
 from stepscope.analysis.documents.entries import (
     FunctionEntry,
     LayoutSizes,
+    MeteredStep,
     PipelineSummary,
     RankEntry,
     function_entry,
     layout_sizes,
     metered_entry,
+    metered_steps,
     pipeline_summary,
     traced_entry,
 )
-from stepscope.analysis.documents.metered_steps import MeteredStep, metered_steps
 from stepscope.analysis.documents.utilisation import FlopOptions, Utilisation, utilisation
-from stepscope.analysis.documents.verdict import Lead, verdict
+from stepscope.analysis.documents.verdict import Bound, Lead, WorkClass, find_bound, verdict
 from stepscope.analysis.documents.whatif import Accuracy, accuracy
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.pipeline import advise
@@ -26,7 +29,7 @@ from stepscope.analysis.job.memory import Overview, overview
 from stepscope.analysis.job.step_time import HEAVY_OVERHEAD, breakdown
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure.goodput import Goodput
-from stepscope.analysis.measure.hangs.outcome import Status
+from stepscope.analysis.measure.hangs.state import Status
 from stepscope.analysis.measure.history.compiles import Recompile
 from stepscope.analysis.measure.history.patterns import Pattern
 from stepscope.analysis.measure.iteration import Iteration
@@ -173,3 +176,16 @@ def _caveats(times: Times, overhead: float | None, offsets: dict[int, int]) -> l
         )
         notices.append(Notice("clocks_aligned", None, len(moved), message))
     return notices
+
+
+def as_plain(document: Struct) -> dict[str, Any]:
+    if isinstance(document, Report):
+        document = replace(document, findings=[each.public() for each in document.findings])
+    plain: dict[str, Any] = to_builtins(document)
+    plain.pop("lead", None)
+    if meter := plain.get("meter"):
+        for entry in (meter, *meter["ranks"]):
+            entry |= {f"{name}_per_s": rate for name, rate in entry.pop("rates").items()}
+            entry |= entry.pop("metrics")
+    plain.update(plain.pop("metrics", {}))
+    return plain

@@ -11,8 +11,7 @@ from msgspec import Struct
 from stepscope.analysis.findings.kinds import memory, straggler
 from stepscope.analysis.job.job import Job, gather
 from stepscope.analysis.measure import lateness
-from stepscope.analysis.measure.hangs.outcome import Status
-from stepscope.analysis.measure.hangs.state import RunState
+from stepscope.analysis.measure.hangs.state import RunState, Status
 from stepscope.analysis.measure.history.compiles import Recompile
 from stepscope.analysis.measure.history.patterns import Pattern
 from stepscope.analysis.measure.history.series import Series

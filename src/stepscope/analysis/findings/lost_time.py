@@ -7,8 +7,7 @@ import polars as pl
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis.findings.evidence import LEVELS, Place, Where, times, where
-from stepscope.analysis.findings.finding import Finding, Fix
+from stepscope.analysis.findings.finding import LEVELS, Finding, Fix, Place, Where, times, where
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.model.statistics import mean_ms

@@ -30,8 +30,7 @@ from stepscope.analysis.findings.kinds import (
 )
 from stepscope.analysis.findings.overlaps import Overlaps
 from stepscope.analysis.findings.plan import PlannedFix, make_plan
-from stepscope.analysis.findings.pricing import price
-from stepscope.analysis.findings.promises import Floors, promise
+from stepscope.analysis.findings.pricing import Floors, price, promise
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.replay.engine import Replay

@@ -6,8 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import Finding
-from stepscope.analysis.findings.pricing import can_replay, replayed_saving
-from stepscope.analysis.findings.promises import Floors
+from stepscope.analysis.findings.pricing import Floors, can_replay, replayed_saving
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.step_time import StepTime
 from stepscope.analysis.replay.changes import Change

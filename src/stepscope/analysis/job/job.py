@@ -12,15 +12,15 @@ from stepscope.analysis.measure.history.patterns import StepHistory, read_histor
 from stepscope.analysis.measure.iteration import Iteration, find_iteration
 from stepscope.analysis.measure.memory.leaks import Leak, find_leaks
 from stepscope.analysis.measure.memory.usages import memory_usages
+from stepscope.analysis.measure.parallel.pass_table import PassTable, find_pass_table
 from stepscope.analysis.measure.parallel.pipeline import Pipeline, find_pipeline
-from stepscope.analysis.measure.parallel.workers import PassTable, find_pass_table
 from stepscope.analysis.measure.trainers import Trainer
 from stepscope.analysis.model.discovery import discover
 from stepscope.analysis.model.matching import Matching
 from stepscope.analysis.model.mesh import Mesh
 from stepscope.analysis.model.ranks import Rank, assign_ranks, missing_ranks, stack
+from stepscope.analysis.model.runs.attempts import counted_logs, log_notices
 from stepscope.analysis.model.runs.choice import TrainingRun
-from stepscope.analysis.model.runs.logs import counted_logs, log_notices
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank.evidence import SCHEMA as EVIDENCE
 from stepscope.analysis.rank.kernels.job_setup import Setup

@@ -10,8 +10,7 @@ from statistics import median_low
 import numpy as np
 from msgspec import Struct
 
-from stepscope.analysis.measure.hangs.outcome import Outcome, Status
-from stepscope.analysis.measure.hangs.state import RunState
+from stepscope.analysis.measure.hangs.state import Outcome, RunState, Status
 from stepscope.analysis.model.runs.attempts import Attempt
 from stepscope.analysis.model.runs.process import PauseSpan
 from stepscope.analysis.model.runs.resumes import SAVING, kept_before

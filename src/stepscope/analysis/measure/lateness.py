@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
+from stepscope.analysis.model.instances import by_rank
 from stepscope.analysis.model.matching import Matching
-from stepscope.analysis.model.matching.clocks import by_rank
 from stepscope.analysis.model.mesh import Mesh
 from stepscope.common.causes import OF_LATENESS
 from stepscope.common.records.meter_log import Exclusion

@@ -1,12 +1,12 @@
 """Finds the ranks that others wait for, and tells them from those that were late by chance."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 import polars as pl
 
 from stepscope.analysis.measure import lateness
-from stepscope.analysis.measure.blame import culprits
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.common.causes import MEASURED, OF_LATENESS, WORTHWHILE_SHARE
 
@@ -26,6 +26,16 @@ _MOST_STEPS = 0.75
 _ALIKE_SHARE = 0.8  # of the latest rank's lateness
 _STEPS_TO_CLEAR_A_RANK = 8
 _STEPS_AROUND_A_TRACE = 32  # a rank may have become slow only shortly before the capture
+
+
+def culprits(excess: Mapping[int, float], least: float = 0, alike: float = 0.5) -> list[int]:
+    """Returns the ranks whose excess reaches `least`, and the share `alike` of the largest.
+
+    The excess may be over a typical rank or over the rank's own past, in any unit. Ranks that are
+    alike are named together, since fixing one of them alone would gain little.
+    """
+    floor = max(least, alike * max(excess.values(), default=0))
+    return sorted(rank for rank, amount in excess.items() if amount >= floor)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from stepscope.analysis.measure.meter import summarise
+from stepscope.analysis.model.runs.attempts import counted_logs
 from stepscope.analysis.model.runs.choice import TrainingRun
-from stepscope.analysis.model.runs.logs import counted_logs
 from stepscope.common.records.log_events import Launch
 
 

@@ -11,8 +11,8 @@ from stepscope.analysis.batches import FrameBatches
 from stepscope.analysis.model.groups import in_families, with_groups
 from stepscope.analysis.model.matching import IS_COUNTED, Matching, in_batches, match
 from stepscope.analysis.model.mesh import SHARED_BATCH, Mesh, Ranks
-from stepscope.analysis.model.messages import find_chains, pair_messages
 from stepscope.analysis.model.ranks import Rank, stack
+from stepscope.analysis.model.transfers import find_chains, pair_messages
 from stepscope.common.axes import axis_named
 from stepscope.common.errors import Notice
 from stepscope.common.records.log_events import Groups

@@ -1,27 +1,119 @@
 """How long a rank's host time and work take under a change."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from stepscope.analysis.graph import Edge, Edges, Floats
-from stepscope.analysis.rank.kernels.remedies import REMEDIES
-from stepscope.analysis.replay.balancing import Factors, OwnTime, RankSteps
+from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
+from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
 from stepscope.analysis.replay.changes import Change, Scale
 from stepscope.analysis.replay.rank import RankModel
-from stepscope.analysis.replay.remedied import Remedied, remedied
+from stepscope.analysis.replay.work import Work
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import in_categories, ints, named, of_kind, per_name
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, distinct
 from stepscope.trace.links import called_operators
 from stepscope.trace.nesting import innermost
+from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import RUNTIME_WORK, TRANSFERS
+
+_NOTABLE_SHARE = 0.03  # of a step: less than this over the typical rank is no straggling
+
+# One step's time without waiting, in ns, by cause and name. Only `work` has several names:
+# those of the kernels and copies, or with no device of the operators.
+OwnTime = dict[str, Counter[str]]
+Factors = dict[tuple[str, str], float]  # by cause and name; 1 for any other
+
+_LONGEST_PREPARATION = 4  # times the usual gap between launches; the rest is other work
 
 _HOST_CAUSES = ("input", "gc", "host", "compile", "allocator", "sync", "startup")
 # Disjoint spans of recorded host time, and the factor on them or on each.
 _Stretch = tuple[Intervals, float | Floats]
+
+
+@dataclass(frozen=True)
+class RankSteps:
+    own: list[OwnTime]
+    measured_ns: Sequence[int]
+
+
+def balancing_factors(ranks: Sequence[RankSteps]) -> list[list[Factors]]:
+    """Returns the factors by rank and step. The ranks' steps are the same ones, in order."""
+    factors: list[list[Factors]] = [[] for _ in ranks]
+    for step in range(max(len(rank.own) for rank in ranks)):
+        present = [index for index, rank in enumerate(ranks) if step < len(rank.own)]
+        # The typical rank is one rank: the least of each cause would be quicker than any.
+        by_total = sorted(
+            (ranks[index].own[step] for index in present),
+            key=lambda own: sum(names.total() for names in own.values()),
+        )
+        typical = by_total[(len(by_total) - 1) // 2]
+        for index in present:
+            least = _NOTABLE_SHARE * ranks[index].measured_ns[step]
+            factors[index].append(_towards(ranks[index].own[step], typical, least))
+    return factors
+
+
+def _towards(own: OwnTime, typical: OwnTime, least_ns: float) -> Factors:
+    """Takes a cause's excess from the names that have more, since where it falls matters."""
+    factors: Factors = {}
+    for cause, names in own.items():
+        excess, more = names.total() - typical[cause].total(), names - typical[cause]
+        if excess > least_ns:
+            share = excess / more.total()
+            factors |= {(cause, name): 1 - share * ns / names[name] for name, ns in more.items()}
+    return factors
+
+
+@dataclass(frozen=True)
+class Remedied:
+    factors: Floats  # these two: for each piece of the replay's work
+    unlaunched: Mask
+    stretches: list[tuple[Intervals, float | Floats]]  # of the host's time
+
+
+def remedied(trace: RankTrace, work: Work, spare: Intervals) -> dict[str, Remedied]:
+    """Applies each kind of remedy. `spare` is the host time that has no cause of its own."""
+    apply = _on_device if len(trace.device) else _on_host
+    return {kind: apply(trace, work, remedy, spare) for kind, remedy in remedies_of(trace).items()}
+
+
+def _on_device(trace: RankTrace, work: Work, remedy: Remedy, spare: Intervals) -> Remedied:
+    factors, unlaunched = np.ones(len(trace.device)), np.zeros(len(trace.device), bool)
+    factors[trace.compute.row], unlaunched[trace.compute.row] = remedy.factors, remedy.unlaunched
+    launches = ints(trace.device, "launch")
+    calls = distinct(launches[launches >= 0])
+    spared = ~np.isin(calls, launches[~unlaunched])  # a graph's launch stays while any work does
+    returned = ints(trace.host, "end")[calls]
+    preparing = _preparing(returned, returned, spared) & spare
+    return Remedied(factors[work.row], unlaunched[work.row], [(preparing, 0.0)])
+
+
+def _on_host(trace: RankTrace, work: Work, remedy: Remedy, spare: Intervals) -> Remedied:
+    starts, ends = (ints(trace.host, column)[trace.compute.row] for column in ("start", "end"))
+    preparing = _preparing(starts, ends, remedy.unlaunched) & spare
+    if remedy.one_call:  # on a CPU, freeing a large result takes time of its own
+        beside = remedy.unlaunched[:-1] | remedy.unlaunched[1:]
+        preparing = Intervals.of(ends[:-1][beside], starts[1:][beside]) & spare
+    return Remedied(
+        np.ones(len(work.row)),
+        np.zeros(len(work.row), bool),
+        [(Intervals(starts, ends), remedy.factors), (preparing, 0.0)],
+    )
+
+
+def _preparing(untils: Ints, ends: Ints, spared: Mask) -> Intervals:
+    """The time that leads up to each spared call, from the end of the call before it."""
+    gaps = untils[1:] - ends[:-1]
+    if not (gaps > 0).any():
+        return Intervals.of()
+    gaps = gaps.clip(0, _LONGEST_PREPARATION * int(np.median(gaps[gaps > 0])))
+    return Intervals.of((untils[1:] - gaps)[spared[1:]], untils[1:][spared[1:]])
 
 
 class Costs:

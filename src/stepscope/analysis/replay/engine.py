@@ -11,9 +11,8 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.model import transfers
 from stepscope.analysis.model.matching import Excerpt
 from stepscope.analysis.replay import predictions
-from stepscope.analysis.replay.balancing import Factors, balancing_factors
 from stepscope.analysis.replay.changes import Change
-from stepscope.analysis.replay.costs import Costs
+from stepscope.analysis.replay.costs import Costs, Factors, balancing_factors
 from stepscope.analysis.replay.rank import RankModel, build_rank
 from stepscope.trace.columns import ints
 from stepscope.trace.derived.collectives import collective_rows

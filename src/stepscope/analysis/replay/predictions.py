@@ -6,7 +6,7 @@ import polars as pl
 
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.parallel.imbalance import evened
-from stepscope.analysis.measure.parallel.workers import PassTable
+from stepscope.analysis.measure.parallel.pass_table import PassTable
 from stepscope.analysis.replay.changes import Change
 from stepscope.common.errors import UsageError
 

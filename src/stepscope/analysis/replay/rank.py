@@ -6,10 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analysis.graph import ORIGIN, Edge, Graph, NotReplayableError
-from stepscope.analysis.replay.streams import stream_order, waits_between_streams
 from stepscope.analysis.replay.threads import Threads
 from stepscope.analysis.replay.waits import find_waits
-from stepscope.analysis.replay.work import Work, device_work, host_collectives
+from stepscope.analysis.replay.work import (
+    Work,
+    device_work,
+    host_collectives,
+    stream_order,
+    waits_between_streams,
+)
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Intervals, Ints

@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.analysis.graph import Edge
-from stepscope.analysis.replay.streams import recorded_waits
-from stepscope.analysis.replay.work import Work
+from stepscope.analysis.replay.work import Work, recorded_waits
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Ints, Mask, places_of
 from stepscope.trace.links import blocking_calls

@@ -52,8 +52,7 @@ def diff(
     old_steps = None if before_steps is None else parse_range(before_steps, "--before-steps")
     new_steps = None if after_steps is None else parse_range(after_steps, "--after-steps")
     from stepscope.analysis.documents.diff.document import check_limit, compare
-    from stepscope.analysis.documents.diff.ranges import only_steps
-    from stepscope.analysis.documents.diff.sides import TABLES_NEEDED
+    from stepscope.analysis.documents.diff.sides import TABLES_NEEDED, only_steps
     from stepscope.analysis.rank.tables import TABLES
     from stepscope.cli.reading import opened
     from stepscope.render.formats import as_json

@@ -42,14 +42,14 @@ def fit(
 
     from stepscope.common import peaks
     from stepscope.launch import folder as folders
+    from stepscope.launch.folder import find_member
     from stepscope.launch.job import JobSpec, say
-    from stepscope.launch.membership import find_member
     from stepscope.render.formats import as_json
     from stepscope.render.html.answers import fit_page
     from stepscope.render.terminal.console import console
     from stepscope.render.terminal.fit import fit_view
     from stepscope.sizing.sizer import Sizer
-    from stepscope.virtual_gpu.building import built_folder
+    from stepscope.virtual_gpu.launching import built_folder
 
     words = ["-m", *program] if module else list(program)
     if words in ([], ["-m"]):

@@ -102,10 +102,10 @@ def run(
     """
     if sys.platform == "win32":
         raise UsageError("stepscope run needs Linux or macOS; on Windows, use stepscope.Meter")
+    from stepscope.launch import slurm as batch
     from stepscope.launch.job import JobSpec
     from stepscope.launch.processes import exit_like
     from stepscope.launch.running import run_job
-    from stepscope.launch.slurm import sbatch as batch
 
     words = list(program)
     if module and words[1:2] == ["--"]:  # as in: -m MODULE -- ARGS

@@ -72,8 +72,8 @@ def run_tuning(
     if sys.platform != "linux":
         raise UsageError("stepscope tune needs Linux, where it can protect your files from trials")
     from stepscope.launch import folder as folders
+    from stepscope.launch.folder import find_member
     from stepscope.launch.job import JobSpec, say
-    from stepscope.launch.membership import find_member
     from stepscope.render.html.answers import tuning_page
     from stepscope.render.terminal.tuning import trial_line
     from stepscope.tuning import patches

@@ -25,7 +25,7 @@ def watch(folder: Path, once: bool, json: bool) -> None:
     os.environ.setdefault("POLARS_MAX_THREADS", "1")  # a login node has many cores, and users
     from rich.live import Live
 
-    from stepscope.analysis.documents.plain import as_plain
+    from stepscope.analysis.documents.report import as_plain
     from stepscope.render.terminal.console import console
     from stepscope.render.terminal.watch import watch_view
     from stepscope.store.running.watching import follow

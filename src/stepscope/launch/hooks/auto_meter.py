@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from stepscope.common.errors import StepscopeError
 from stepscope.common.records.run_settings import RunSettings
-from stepscope.launch import unfinished
+from stepscope.launch import nsight_export
 from stepscope.launch.hooks import loader_threads
 from stepscope.launch.hooks.cycles import OptimizerCycles
 from stepscope.launch.hooks.evaluation import Loaders
@@ -350,7 +350,7 @@ class AutoMeter:
         if self.models:
             self.models.remove()
         if run.first_step <= self.steps < run.stop_step:
-            unfinished.note_unfinished(
+            nsight_export.note_unfinished(
                 Path(run.out), self._rank, self.steps, self.steps == run.first_step
             )
 

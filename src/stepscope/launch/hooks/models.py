@@ -9,7 +9,7 @@ from stepscope.common.markers import ROLLOUT
 from stepscope.launch.hooks import cuda_graphs
 from stepscope.live.devices import cuda
 from stepscope.live.meter.timing import region_times
-from stepscope.live.regions import layers
+from stepscope.live.regions import module_tags
 from stepscope.live.torch_private import autograd, compiler
 from stepscope.live.torch_private.modules import GuestHook
 
@@ -36,7 +36,7 @@ class Models:
         self._timer: region_times.RegionTimer | None = None  # while it times a rollout
 
     def watch(self) -> None:
-        for model in layers.models():
+        for model in module_tags.models():
             self._hook.add_before(model, self._before_call)
 
     def remove(self) -> None:

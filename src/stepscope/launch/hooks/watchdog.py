@@ -15,9 +15,8 @@ from stepscope.common.records.log_events import Launch
 from stepscope.common.records.run_settings import RunSettings
 from stepscope.live import ranks, stderr
 from stepscope.live.log import events
-from stepscope.live.log.attempt import AttemptLog
-from stepscope.live.log.ending import Ending
-from stepscope.live.watchdog.position import Standing, position_in
+from stepscope.live.log.attempt import AttemptLog, Ending
+from stepscope.live.watchdog.of_meter import Standing, position_in
 from stepscope.live.watchdog.watchdog import Watchdog
 
 _RING_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

@@ -19,7 +19,7 @@ from stepscope.common.records.log_events import CaptureReason, CaptureState, Cap
 from stepscope.common.records.meter_log import Exclusion
 from stepscope.common.text import format_steps
 from stepscope.live.capture import budget, sampler, trace_files
-from stepscope.live.capture.footprint import footprint
+from stepscope.live.capture.budget import footprint
 from stepscope.live.capture.recording import Recording
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter.timing import clocks

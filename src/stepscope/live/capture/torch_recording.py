@@ -1,5 +1,6 @@
 """One recording by the PyTorch profiler."""
 
+import ctypes
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from math import inf
 from pathlib import Path
 
@@ -17,13 +19,12 @@ from torch.profiler import ProfilerActivity
 from stepscope.common import markers
 from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.live import ranks
-from stepscope.live.capture import forked_exit
 from stepscope.live.capture.recording import recordable, scratch_file
 from stepscope.live.capture.sampler import StackSampler
 from stepscope.live.capture.torch_budget import BudgetGuard
 from stepscope.live.devices import cuda
 from stepscope.live.nsys_ranges import under_nsys
-from stepscope.live.regions.layers import tag_layers
+from stepscope.live.regions.module_tags import tag_layers
 from stepscope.live.torch_private import autograd
 from stepscope.live.torch_private import profiler as private
 
@@ -82,7 +83,7 @@ class TorchRecording:
                 experimental_config=private.with_stream_waits(),
             )
             self._state_rank(profiler)
-            forked_exit.protect_children()
+            _protect_children()
             profiler.prepare_trace()
             self._profiler = profiler
         if self._has_layers:
@@ -266,3 +267,21 @@ def _export(profiler: torch.profiler.profile, folder: Path) -> Path:
             f"{plain.parent}: torch could not write the trace; set TMPDIR to a roomier disk"
         )
     return plain
+
+
+@cache
+def _protect_children() -> None:
+    """Lets a forked child exit after torch's profiler has run in its parent.
+
+    At exit, Kineto's destructors wait for threads that only the parent has. So the child leaves
+    just before them, with its own status, once Python has shut down and C's files are flushed.
+    """
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "on_exit"):
+        on_exit, at_exit = library.on_exit, library["__cxa_atexit"]
+        leave, flush = library["_exit"], library.fflush
+
+        def in_child() -> None:  # the handler that is registered last runs first
+            on_exit(leave, None)
+            at_exit(flush, None, None)
+
+        os.register_at_fork(after_in_child=in_child)

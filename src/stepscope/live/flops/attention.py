@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 from stepscope.common import flops
-from stepscope.live.flops.tally import OpFlops
+from stepscope.live.flops.estimate import OpFlops
 from stepscope.live.meter.amounts import LateValue
 from stepscope.live.torch_private.flex_kernels import FlexLaunch
 

@@ -4,15 +4,19 @@ Matmuls with weights grow with a batch's elements, and attention with their squa
 by itself to the fewest such terms that explain the counts, so one count already scales well.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import combinations, combinations_with_replacement
 from math import prod
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.live.flops.tally import Count
-from stepscope.live.meter.amounts import Extent
+from stepscope.live.meter.amounts import Extent, LateValue
+
+Phase = Literal["forward", "backward", "compiled backward", "recompute"]
 
 Shapes = tuple[Extent, ...]  # of a step's batches
 _Term = tuple[int, ...] | None  # rows times the sizes at these places of an extent; None is 1
@@ -24,6 +28,64 @@ _MOST_TENSORS = 3
 _MOST_TERMS = 3
 _EXACT = 0.001
 TOLERANCE = 0.02
+
+
+class OpFlops(NamedTuple):
+    """One operator's FLOPs. Where they depend on tensors' values, a function to call later."""
+
+    flops: int | Callable[[], int]
+    attention: bool = False  # it grows with the square of the length
+    late: tuple[LateValue, ...] = ()
+
+
+class OperatorCall(NamedTuple):
+    phase: Phase
+    dtype: str
+    device: int  # -1 for the CPU
+    work: OpFlops
+
+
+class Count(NamedTuple):
+    dense: float
+    attention: float
+    recomputed_dense: float
+    recomputed_attention: float
+
+
+@dataclass
+class Tally:
+    work: list[OperatorCall] = field(default_factory=list)
+    hidden: set[str] = field(default_factory=set)  # what may have done work that was not seen
+    operators: int = 0
+    ran_backward: bool = False
+    replayed_graph: bool = False
+
+    @property
+    def late(self) -> list[LateValue]:
+        return [value for call in self.work for value in call.work.late]
+
+    def total(self) -> tuple[Count, str | None]:
+        """The step's FLOPs on the mean device, and the dtype that most of them ran in."""
+        phases = {False: Counter[Phase](), True: Counter[Phase]()}
+        dtypes = Counter[str]()
+        for phase, dtype, _, work in self.work:
+            flops = work.flops() if callable(work.flops) else work.flops
+            phases[work.attention][phase] += flops
+            dtypes[dtype] += flops
+        dense, recomputed_dense = _split(phases[False])
+        attention, recomputed_attention = _split(phases[True])
+        devices = len({call.device for call in self.work} - {-1}) or 1  # as under DataParallel
+        parts = (dense, attention, recomputed_dense, recomputed_attention)
+        count = Count(*(part / devices for part in parts))
+        return count, dtypes.most_common(1)[0][0] if dtypes else None
+
+
+def _split(flops: Counter[Phase]) -> tuple[int, int]:
+    """Recompute inside a compiled graph looks like backward, which is at most twice forward."""
+    forward, compiled = flops["forward"], flops["compiled backward"]
+    backward = flops["backward"] + compiled
+    excess = min(compiled, max(0, backward - 2 * forward))
+    return forward + backward - excess, flops["recompute"] + excess
 
 
 class Estimator:

@@ -12,7 +12,7 @@ import torch
 from stepscope.live.devices import cuda
 from stepscope.live.flops import attention
 from stepscope.live.flops import operators as operator_flops
-from stepscope.live.flops.tally import OperatorCall, OpFlops, Phase, Tally
+from stepscope.live.flops.estimate import OperatorCall, OpFlops, Phase, Tally
 from stepscope.live.torch_private import autograd, compiler, dispatch, flex_kernels
 
 _HEAVY_NAME = re.compile(r"attention|attn|linear|matmul|gemm|expert|moe|conv(?!ert)|scan", re.I)

@@ -8,7 +8,7 @@ import torch
 
 from stepscope.common import flops
 from stepscope.live.flops import attention
-from stepscope.live.flops.tally import OpFlops
+from stepscope.live.flops.estimate import OpFlops
 from stepscope.live.meter.amounts import LateValue
 
 # Takes the positional arguments, all arguments by name, and the result.

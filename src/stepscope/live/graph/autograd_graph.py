@@ -12,8 +12,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from stepscope.common.errors import StepscopeError, UsageError
-from stepscope.live.graph.dot import to_dot
-from stepscope.live.graph.folding import fold
+from stepscope.live.graph.dot import fold, to_dot
 from stepscope.live.graph.nodes import read_graph
 from stepscope.live.regions.forward_ranges import resume_noting
 from stepscope.live.torch_private import autograd

@@ -1,13 +1,18 @@
-"""Logs how the training loop's DataLoader is set up, and what memory its workers hold."""
+"""Logs how the training loop's DataLoader is set up, and its workers' memory and time."""
 
+import sys
+import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from weakref import WeakSet
 
-from stepscope.common.records.log_events import LoaderStart, WorkersMemory
+import psutil
+
+from stepscope.common.records.log_events import LoaderStart, LoaderUse, WorkersMemory
 from stepscope.common.records.meter_log import BEAT_EVERY_S
-from stepscope.live.log import events
+from stepscope.live.devices import host
+from stepscope.live.log import events, loaders
 from stepscope.live.log.attempt import AttemptLog
 
 _MOST_STARTS, _MOST_READINGS = 1000, 10_000  # an epoch may be a single step
@@ -16,6 +21,8 @@ _starts, _readings = count(), count()
 _watching: WeakSet[AttemptLog] = WeakSet()
 worker_processes: list[int] = []
 _logged = WorkersMemory(0, 0)
+
+_MOST_LOOKS = 60  # in one event
 
 
 def note_start(loader: object, iterator: object) -> None:
@@ -44,3 +51,43 @@ def _read_workers() -> None:
         is_new = pid != _logged.pid or abs(held - _logged.bytes) > _NOTABLE_CHANGE * held
         if is_new and next(_readings) < _MOST_READINGS:
             events.record(_logged := WorkersMemory(pid, held))
+
+
+class WorkerWatch:
+    """Runs on the log's thread. Its events are first one look apart, and in the end sixty."""
+
+    def __init__(self, log: AttemptLog) -> None:
+        self._log, self._use, self._since_ns = log, LoaderUse(), time.time_ns()
+        self._counters: dict[int, tuple[int, ...]] = {}
+        self._looks, self._due = 0, 1
+
+    def look(self) -> None:
+        before, pids = self._counters, loaders.worker_processes[:]
+        is_training = bool(pids) and self._log.position().phase not in ("paused", "capture")
+        self._counters = {pid: now for pid in pids if is_training and (now := _read(pid))}
+        for pid in before.keys() & self._counters.keys():
+            changes = (b - a for a, b in zip(before[pid], self._counters[pid], strict=True))
+            for name, change in zip(LoaderUse.__struct_fields__, changes, strict=True):
+                setattr(self._use, name, getattr(self._use, name) + change)
+        self._looks += bool(self._use.worker_ns)
+        if self._looks >= self._due:
+            self._looks, self._due = 0, min(2 * self._due, _MOST_LOOKS)
+            self.write()
+
+    def write(self) -> None:
+        use, self._use, now = self._use, LoaderUse(), time.time_ns()
+        if use.worker_ns:
+            self._log.record(use, self._since_ns, max(now - self._since_ns, 0))
+        self._since_ns = now
+
+
+def _read(pid: int) -> tuple[int, ...] | None:
+    """Returns a worker's counters in the order of `LoaderUse`, or None if it has ended."""
+    if sys.platform == "linux":
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            times = process.cpu_times()
+            cpu_ns, disk_ns = round(1e9 * (times.user + times.system)), round(1e9 * times.iowait)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return time.monotonic_ns(), cpu_ns, host.core_wait_ns(pid) or 0, disk_ns
+    return None

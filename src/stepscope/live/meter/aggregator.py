@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepscope.common.records.meter_log import DeviceLine, Exclusion, PauseLine, StepsLine
-from stepscope.live.capture.footprint import footprint
+from stepscope.live.capture.budget import footprint
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter.options import Options
 from stepscope.live.meter.step_flops import StepFlops

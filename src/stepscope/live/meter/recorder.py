@@ -34,11 +34,9 @@ from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.common.records.meter_log import HeartbeatLine, Phase
 from stepscope.live import heap, ranks
 from stepscope.live.capture import trace_files
-from stepscope.live.capture.budget import budget_bytes
+from stepscope.live.capture.budget import LingeringCupti, budget_bytes
 from stepscope.live.capture.controller import CaptureController, CaptureWindow
-from stepscope.live.capture.jax_recording import JaxRecording
-from stepscope.live.capture.lingering_cupti import LingeringCupti
-from stepscope.live.capture.recording import NsysRecording, Recording
+from stepscope.live.capture.recording import JaxRecording, NsysRecording, Recording
 from stepscope.live.devices.device import Device, Mark
 from stepscope.live.log import loop_place
 from stepscope.live.log.attempt import AttemptLog

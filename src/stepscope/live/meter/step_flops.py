@@ -6,7 +6,7 @@ from stepscope.common import peaks
 from stepscope.common.records.meter_log import DeviceLine, StepsLine
 from stepscope.live.devices.device import Device
 from stepscope.live.flops import estimate
-from stepscope.live.flops.tally import Tally
+from stepscope.live.flops.estimate import Tally
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter.options import Options
 from stepscope.live.meter.step_record import StepRecord

@@ -11,7 +11,7 @@ import msgspec
 from stepscope.common.metrics import METRICS
 from stepscope.common.records.meter_log import Exclusion, StepsLine
 from stepscope.live.devices.device import Mark, between
-from stepscope.live.flops.tally import Tally
+from stepscope.live.flops.estimate import Tally
 from stepscope.live.meter.amounts import BatchSize, Extent, LateValue, checked
 from stepscope.live.meter.timing import clocks
 

@@ -9,7 +9,7 @@ from stepscope.live import ranks
 from stepscope.live.capture.controller import CaptureController
 from stepscope.live.capture.on_demand import RequestReader, SlowdownWatch
 from stepscope.live.log.attempt import AttemptLog
-from stepscope.live.log.workers import WorkerWatch
+from stepscope.live.log.loaders import WorkerWatch
 from stepscope.live.meter.aggregator import Aggregator
 from stepscope.live.meter.options import Options
 from stepscope.live.torch_private import compilations

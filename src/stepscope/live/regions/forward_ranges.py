@@ -13,7 +13,7 @@ from stepscope.common.errors import UsageError
 from stepscope.live import nsys_ranges
 from stepscope.live.capture.recording import recordable
 from stepscope.live.meter.timing import region_times
-from stepscope.live.regions import backward_ranges
+from stepscope.live.regions import region_log
 from stepscope.live.regions.region_log import log
 from stepscope.live.torch_private import compiler, profiler
 from stepscope.live.torch_private.autograd import next_sequence_number
@@ -68,7 +68,7 @@ class Region:
         if profiler_is_running():
             handle = profiler.open_user_range(recordable(self._name))
         if pushed := nsys_ranges.recording:
-            backward_ranges.install()
+            region_log.name_backward_nodes()
             nsys_ranges.push(self._name)
         self._entries.setdefault(get_ident(), []).append((handle, pushed))
 

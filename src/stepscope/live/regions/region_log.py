@@ -4,14 +4,20 @@ Autograd numbers its nodes with a counter per thread. A region notes that counte
 closes, so it needs no outputs, and side outputs and in-place operators are covered too.
 """
 
+import functools
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from torch.autograd.graph import Node
+import torch
+from torch.autograd.graph import GradientEdge, Node
 
-from stepscope.live.torch_private import autograd
+from stepscope.common import markers
+from stepscope.live import nsys_ranges
+from stepscope.live.regions import region_log
+from stepscope.live.torch_private import autograd, compiler
 
 RegionPath = tuple[str, ...]
 _SAFE_DEPTH = 2000
@@ -84,3 +90,62 @@ def _spans_since(oldest: int) -> list[tuple[int, int, str]]:
             still_open.append((number, sys.maxsize, name))
     closed = [(firsts.get(i, oldest), stop, name) for i, (stop, name) in enumerate(closings)]
     return closed[::-1] + still_open
+
+
+@functools.cache
+def name_backward_nodes() -> None:
+    """Under nsys, puts each backward node into NVTX ranges named after the regions that made it.
+
+    A `with` block never sees its outputs, so its nodes are found when backward starts.
+    """
+    autograd.wrap_backward(_run_with_ranges)
+
+
+class _NodeRanges:
+    """Start/end ranges, not push/pop: when a node raises, it is another thread that ends them."""
+
+    def __init__(self, path: region_log.RegionPath) -> None:
+        self._path = path
+        self._handles: list[object] = []
+
+    def open(self, *_: object) -> None:
+        self._handles = [nsys_ranges.start(name + markers.BACKWARD) for name in self._path]
+
+    def close(self, *_: object) -> None:
+        while self._handles:
+            nsys_ranges.end(self._handles.pop())
+
+
+def _run_with_ranges(
+    run: Callable[..., object], roots: Iterable[object], *args: Any, **kwargs: Any
+) -> object:
+    if not nsys_ranges.recording or compiler.compiles_backward():
+        return run(roots, *args, **kwargs)
+    hooked = []
+    for node, path in region_log.regions_of(region_log.walk(_nodes(roots))).items():
+        ranges = _NodeRanges(path)
+        hooked.append(
+            (ranges, node.register_prehook(ranges.open), node.register_hook(ranges.close))
+        )
+    # It tells readers that a region which opens meanwhile is recompute.
+    whole_pass = nsys_ranges.start(markers.BACKWARD_PASS)
+    try:
+        return run(roots, *args, **kwargs)
+    finally:
+        for ranges, before, after in hooked:
+            ranges.close()
+            before.remove()
+            after.remove()
+        nsys_ranges.end(whole_pass)
+
+
+def _nodes(roots: Iterable[object]) -> Iterable[Node]:
+    for root in roots:
+        if isinstance(root, GradientEdge):
+            yield root.node
+        elif isinstance(root, torch.Tensor) and root.grad_fn is not None:
+            yield root.grad_fn
+
+
+for _function in (_run_with_ranges, _NodeRanges.open, _NodeRanges.close):
+    compiler.run_uncompiled(_function, with_callees=True)

@@ -6,14 +6,18 @@ the script's if it wants them: an earlier one is left alone, and a later one win
 
 import ctypes
 import faulthandler
+import fcntl
 import os
+import resource
 import signal
-
-from stepscope.live.watchdog.descriptors import high_copy, identity
+from contextlib import suppress
 
 # The fault handler keeps this number for good, so it must never come to mean another file.
 _descriptor: int | None = None
 _file: tuple[int, int] | None = None  # that it is open on
+
+_HIGH = 1000  # below the usual limit of 1,024
+_SPARE = 24
 
 
 def write_to(descriptor: int) -> None:
@@ -47,3 +51,22 @@ def _point_at(descriptor: int) -> None:
     global _file
     if _descriptor is not None and identity(_descriptor) in (None, _file):
         _file = identity(os.dup2(descriptor, _descriptor, inheritable=False))
+
+
+def high_copy(descriptor: int, above: int = 0) -> int:
+    """Copies a descriptor for a signal's handler, which writes to a number whatever that means now.
+
+    A script may close every descriptor, as daemonising code does. The files that it opens next get
+    the lowest free numbers, so ours are kept far above those.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    least = min(_HIGH, limit - _SPARE) if limit > _SPARE else _HIGH
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, least + above)
+
+
+def identity(descriptor: int) -> tuple[int, int] | None:
+    """Tells which file it is open on. None if it is closed."""
+    with suppress(OSError):
+        status = os.fstat(descriptor)
+        return status.st_dev, status.st_ino
+    return None

@@ -10,7 +10,7 @@ import msgspec
 
 from stepscope.common.records import watchdog_log
 from stepscope.live.watchdog import fatal_signals
-from stepscope.live.watchdog.descriptors import high_copy, identity
+from stepscope.live.watchdog.fatal_signals import high_copy, identity
 
 _FIRST_LINE = 128  # bytes
 

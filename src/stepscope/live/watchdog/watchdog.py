@@ -3,13 +3,16 @@
 import errno
 import os
 import socket
+import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 from stepscope.common.records import watchdog_log
 from stepscope.common.records.meter_log import EndLine
@@ -19,9 +22,13 @@ from stepscope.live.log import loop_place
 from stepscope.live.torch_private import flight_recorder
 from stepscope.live.watchdog import fatal_signals, stacks
 from stepscope.live.watchdog.gil_timer import GilTimer
-from stepscope.live.watchdog.limits import Limits, Pace
 from stepscope.live.watchdog.log_file import WatchdogFile
-from stepscope.live.watchdog.position import Standing
+from stepscope.live.watchdog.of_meter import Standing
+
+_START_UP_S = 300
+_LEAST_S = 30
+_TIMES_USUAL = 10
+_TIMES_LONGEST = 2
 
 _TICK_S = 0.25  # also how far behind a killed rank's step can be
 _KEEP_STALL_S = 30  # after it: an exception from a timeout looks like progress
@@ -30,6 +37,35 @@ _MOVES = 3  # looks in a row that find a new stack; a loop that polls and sleeps
 _BUSY_CPU_S = 0.02  # between two looks
 _STOP_S = 2
 _MOST_ERRORS = 8
+
+
+class Limits(NamedTuple):
+    notice_s: float  # from here on, the rank heeds another's alarm
+    save_s: float  # its stacks are saved
+    hang_s: float  # it counts as hung
+
+
+class Pace:
+    """Learns from the job's own pace how long a rank may go without progress."""
+
+    def __init__(self, hang_after_s: float | None) -> None:
+        self.given_s = hang_after_s
+        self._gaps: deque[float] = deque(maxlen=50)
+        self._longest_s = 0.0
+
+    def note(self, gap_s: float) -> None:
+        """A time without progress that ended."""
+        self._gaps.append(gap_s)
+        self._longest_s = max(self._longest_s, gap_s)
+
+    def limits(self, timeout_s: float | None, *, starting: bool) -> Limits:
+        """`timeout_s` is the shortest of the process groups', which would end the job."""
+        usual = statistics.median_low(self._gaps or [0])
+        learnt = max(_LEAST_S, _TIMES_USUAL * usual, _TIMES_LONGEST * self._longest_s)
+        save = self.given_s or (_START_UP_S if starting else round(learnt))
+        if timeout_s:
+            save = min(save, max(timeout_s / 2, round(2 * usual)))
+        return Limits(min(save / 2, max(2, 2 * usual)), save, self.given_s or save)
 
 
 @dataclass

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from stepscope.common.errors import InputError
-from stepscope.recipes.llama.options import TrainOptions
-from stepscope.recipes.llama.sizes import SIZES
+from stepscope.recipes.llama.options import SIZES, TrainOptions
 
 
 def open_tokens(path: Path, raw_dtype: str, least: int) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import stepscope
-from stepscope.recipes.llama.sizes import Size
+from stepscope.recipes.llama.options import Size
 
 NORM_EPSILON = 1e-5
 ROPE_BASE = 10_000.0

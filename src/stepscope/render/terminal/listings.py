@@ -12,8 +12,7 @@ from stepscope.analysis.documents.report import StepList
 from stepscope.analysis.job.memory import CAPTION_COLUMNS
 from stepscope.common.text import plural, printable
 from stepscope.render.cells import cell, duration, plain
-from stepscope.render.terminal.history import history_lines
-from stepscope.render.terminal.report import headline
+from stepscope.render.terminal.report import headline, history_lines
 from stepscope.trace.columns import Row
 
 # Columns that JSON and CSV have, and for which a terminal has no room.

@@ -1,6 +1,6 @@
 """The report on one screen, whatever the number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 from rich.console import Group, RenderableType
@@ -8,12 +8,17 @@ from rich.text import Text
 
 from stepscope.analysis.documents.report import Report, StepsReport
 from stepscope.analysis.documents.summary import summarise
+from stepscope.analysis.findings.finding import Finding
+from stepscope.analysis.findings.kinds.failure import KINDS
+from stepscope.analysis.measure.goodput import NAMES, USEFUL, Goodput
+from stepscope.analysis.measure.hangs.crash import Crash
+from stepscope.analysis.measure.hangs.hang import Hang, RankGroup
+from stepscope.analysis.measure.hangs.wording import ranks
+from stepscope.analysis.measure.meter import MeteredRegion
 from stepscope.common.causes import PARTS
-from stepscope.common.text import format_range, format_ranks, plural
+from stepscope.common.text import format_range, format_ranks, format_seconds, plural
 from stepscope.render.cells import duration, one_line, percent, plain
 from stepscope.render.terminal.console import Indented, clipped, in_sections, labelled
-from stepscope.render.terminal.failures import failures, other_findings, wall_time
-from stepscope.render.terminal.history import history_lines, region_words
 from stepscope.render.terminal.memory import memory_details, memory_sentences
 
 _FINDINGS = 3
@@ -22,6 +27,12 @@ _CLASSES = 4
 _FUNCTIONS = 2
 _BAR_CELLS = 36
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+
+_GROUPS = 6
+_ATTEMPTS = 3
+
+_PATTERNS, _RECOMPILES, _REGIONS = 3, 3, 5
+_SLIGHT_SHARE = 0.005  # of the run's time
 
 
 def report_view(
@@ -167,3 +178,89 @@ def _layers(table: pl.DataFrame | None) -> Iterator[RenderableType]:
         calls = f", {row['calls_per_step']:.3g} calls" if (row["calls_per_step"] or 0) > 1 else ""
         times = f"{duration(row['forward_ms']):>9} {duration(row['backward_ms']):>9}"
         yield one_line(f"{times}  {row['name']}{calls}")
+
+
+def failures(report: Report) -> Iterator[RenderableType]:
+    """The verdict has given the first one's message."""
+    found = [finding for finding in report.findings if finding.kind in KINDS]
+    for finding in found:
+        details = finding.details
+        assert isinstance(details, Hang | Crash)
+        if finding is not found[0]:
+            yield plain(finding.message, "bold")
+        if isinstance(details, Hang):
+            yield from map(_group, details.groups[:_GROUPS])
+            if rest := details.groups[_GROUPS:]:
+                yield one_line(f"   {plural(len(rest), 'more group')} with --json", "dim")
+        yield Indented(plain("; ".join(map(str, finding.evidence)), "dim"))
+        yield Indented(plain(f"Fix: {finding.fix.text}"))
+    if found and report.ranks:
+        yield Text()
+
+
+def other_findings(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.kind not in KINDS]
+
+
+def _group(group: RankGroup) -> RenderableType:
+    doing = [f"in {group.place}"] if group.place else []
+    if group.call:
+        whom = f" for {format_ranks(group.waits_for)}" if group.waits_for else ""
+        doing.append(f"waiting{whom} in {group.call}")
+    elif group.culprit:
+        doing.append("waiting for no rank")
+    who = ranks(group.ranks)
+    return Indented(plain(f"{who}: {', '.join(doing)}", "bold" if group.culprit else ""))
+
+
+def wall_time(goodput: Goodput | None) -> Iterator[RenderableType]:
+    if not (goodput and goodput.is_notable):
+        return
+    title = f"Wall time {format_seconds(goodput.wall_s)}, {plural(goodput.restarts, 'restart')}"
+    unit = "GPU hours" if goodput.on_gpus else "rank hours (GPU hours, on GPUs)"
+    yield one_line(f"{title:<36}{'hours':>9}  {unit}", "bold")
+    for part, seconds in {USEFUL: goodput.useful_s, **goodput.lost_s}.items():
+        if seconds is None:
+            yield one_line(f"{NAMES[part]:<19}{'unknown':>9}")
+        elif seconds:
+            share = percent(seconds / goodput.wall_s)
+            hours = f"{_hours(seconds / 3600):>9}  {_hours(goodput.rank_hours[part] or 0):>9}"
+            yield one_line(f"{NAMES[part]:<19}{format_seconds(seconds):>9} {share:>7}{hours}")
+    earlier = list(enumerate(goodput.attempts[:-1], 1))
+    for number, attempt in earlier[-_ATTEMPTS:]:
+        yield one_line(f"Attempt {number} of {len(goodput.attempts)}: {attempt.ending}", "dim")
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
+
+
+def history_lines(report: StepsReport, said: str = "") -> Iterator[Text]:
+    """The costliest patterns and recompiles, less those that are in `said`."""
+    least = _SLIGHT_SHARE * (report.step_time_ms.mean or 0)
+    patterns = [
+        each
+        for each in report.history
+        if each.summary not in said
+        and (each.kind in ("shift", "drift", "periodic") or each.cost_ms >= least)
+        and not (each.part == "compile" and report.recompiles)
+    ]
+    shown = sorted(patterns, key=lambda each: -abs(each.cost_ms))[:_PATTERNS]
+    compiles = sorted(report.recompiles, key=lambda each: -each.cost_ms)[:_RECOMPILES]
+    lines = [each.message for each in patterns if each in shown]
+    lines += [each.message for each in report.recompiles if each in compiles]
+    if lines:
+        hidden = len(patterns) + len(report.recompiles) - len(lines)
+        yield Text.assemble(
+            ("History", "bold"), ((f" ({hidden:,} more in --json)" if hidden else ""), "dim")
+        )
+    yield from (one_line(f"  {line}") for line in lines)
+
+
+def region_words(regions: Sequence[MeteredRegion]) -> str:
+    """The outermost, unless one of them wraps all the others."""
+    outer = [each for each in regions if "/" not in each.name]
+    if len(outer) <= 1:
+        outer = [each for each in regions if each.name.count("/") == 1] or outer
+    words = [f"{r.name} {duration(r.mean_ms)} ({r.share:.0%})" for r in outer[:_REGIONS]]
+    return ", ".join(words)

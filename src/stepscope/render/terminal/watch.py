@@ -11,8 +11,8 @@ from stepscope.common.metrics import in_words
 from stepscope.common.text import amount, format_bytes, format_rate, format_seconds, plural
 from stepscope.render.cells import UNKNOWN, duration, one_line, percent, plain
 from stepscope.render.terminal.console import LABEL_CELLS, in_sections, labelled
-from stepscope.render.terminal.history import region_words
 from stepscope.render.terminal.listings import columns_view
+from stepscope.render.terminal.report import region_words
 
 _STYLES = {"running": "bold green", "finished": "bold", None: "bold"}
 _STALE_S = 10

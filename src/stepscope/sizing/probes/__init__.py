@@ -24,7 +24,7 @@ def install() -> None:
         )
 
     def watch(_: object) -> None:
-        for name in ("lone_rank", "unset_weights", "values", "observing"):
+        for name in ("lone_rank", "unset_weights", "observing"):
             resolve_name(f"{__name__}.{name}:watch")(request)
 
     register_post_import_hook(watch, "torch")

@@ -1,12 +1,16 @@
 """Notes the peaks, the host's pace and any skipped work, and writes them as the script ends."""
 
+import linecache
+import re
 import sys
 import threading
 import time
 from contextlib import suppress
 from itertools import count
 from multiprocessing.util import Finalize
-from pathlib import Path
+from pathlib import Path, PurePath
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import msgspec
@@ -19,12 +23,22 @@ from stepscope.launch.hooks.auto_meter import meter
 from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live import heap, ranks
 from stepscope.live.meter import running
-from stepscope.live.torch_private import allocator, autograd, distributed
-from stepscope.sizing.probes import values
+from stepscope.live.torch_private import allocator, autograd, compiler, distributed
+from stepscope.virtual_gpu import probe
 
 _observed = fit.Observed()
 _optimizers: list[None] = []
 _passes = count()
+
+# These read values only to log them, to skip a step that overflowed, or to drop a mask of ones.
+_KNOWN = re.compile(
+    r"(torch|stepscope|accelerate|(pytorch_)?lightning|torchmetrics)\b"
+    r"|transformers\.(trainer|masking_utils|modeling_(attn_mask_)?utils|utils)"
+)
+_CHECK = re.compile(r"\b(is(finite|nan|inf)|assert)\b")
+_HOLDS = re.compile(r"isfinite|^\s*assert (?!not\b)")  # which a healthy job passes
+
+places: dict[str, None] = {}  # in order
 
 
 class _NoOptimizer:
@@ -35,6 +49,7 @@ def watch(request: fit.FitRequest) -> None:
     def start() -> None:
         Finalize(None, _write, [Path(request.folder)], exitpriority=2)
 
+    _watch_values()
     allocator.when_cuda_starts(start)
     patch(torch.cuda.memory, "reset_peak_memory_stats", _noting_peaks)
     torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats
@@ -115,7 +130,7 @@ def _write(folder: Path) -> None:
     seen = _observed
     seen.ran_out = isinstance(getattr(sys, "last_value", None), torch.OutOfMemoryError)
     seen.joined_group |= ranks.has_process_group()
-    seen.doubts = values.doubts()
+    seen.doubts = doubts()
     if not seen.ran_out:
         seen.doubts += _skipped_work()
     if running.recorder or seen.ran_out or not (folder / fit.OBSERVED).exists():  # not a helper's
@@ -140,4 +155,55 @@ def _skipped_work() -> list[str]:
         found.append("the script made one step, and a second holds the optimizer's state too")
     if stages:
         found.append("only the first stage of the pipeline was run")
+    return found
+
+
+def _watch_values() -> None:
+    """Notes where the script's course or shapes depend on values that no kernel computed."""
+    patch(torch.Tensor, "__bool__", _as_branch)
+    for name in ("item", "tolist", "cpu", "__int__", "__index__", "__float__"):
+        patch(torch.Tensor, name, _as_read)
+
+
+def _as_branch(read: Method) -> Method:
+    def noted(tensor: torch.Tensor) -> Any:
+        value, frame = read(tensor), sys._getframe(1)
+        if value or not tensor.is_cuda:  # what is not zero was copied or filled there
+            return value
+        if _CHECK.search(line := linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+            return bool(_HOLDS.search(line))
+        _note(frame)
+        return value
+
+    compiler.run_uncompiled(noted, with_callees=True)
+    return noted
+
+
+def _as_read(read: Method) -> Method:
+    def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Outside a model's forward pass, a value is read for the log.
+        if tensor.is_cuda and _in_forward(frame := sys._getframe(1)):
+            _note(frame)
+        return read(tensor, *args, **kwargs)
+
+    compiler.run_uncompiled(noted, with_callees=True)
+    return noted
+
+
+def _in_forward(frame: FrameType) -> bool:
+    return any(each.f_code.co_name == "forward" for each, _ in walk_stack(frame))
+
+
+def _note(frame: FrameType) -> None:
+    if not _KNOWN.match(frame.f_globals.get("__name__", "")):
+        places[f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"] = None
+
+
+def doubts() -> list[str]:
+    found = []
+    if places:
+        listed = ", ".join(list(places)[:3]) + (", …" if len(places) > 3 else "")
+        found.append(f"the script decides by a GPU's values at {listed}, which read as zero here")
+    if probe.counts()["selections"]:
+        found.append("masks, nonzero or unique select by values, and select nothing here")
     return found

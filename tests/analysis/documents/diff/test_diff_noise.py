@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stepscope.analysis.documents.diff.noise import critical_t, margin
+from stepscope.analysis.documents.diff.steps import critical_t, margin
 
 
 @pytest.mark.parametrize(

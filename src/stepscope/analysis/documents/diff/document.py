@@ -25,8 +25,8 @@ from stepscope.analysis.documents.diff.steps import (
     gate,
     time_change,
 )
-from stepscope.analysis.job.captures import has_stacks
 from stepscope.analysis.job.job import Job
+from stepscope.analysis.job.selection import has_stacks
 from stepscope.analysis.job.step_time import untraced_slowdowns
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure import meter

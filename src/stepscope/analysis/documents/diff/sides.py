@@ -1,19 +1,23 @@
-"""Gathers what `diff` needs of one of its two runs."""
+"""Gathers what `diff` needs of one of its two runs, which may be cut down to some steps."""
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from stepscope.analysis.documents.diff import steps as diff_steps
 from stepscope.analysis.documents.diff.steps import Timing
+from stepscope.analysis.documents.entries import is_among
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob, Request
 from stepscope.analysis.measure import work as diff_work
 from stepscope.analysis.model.ranks import Rank
-from stepscope.common.errors import InputError, Notice
+from stepscope.analysis.model.runs.attempts import counted_logs, find_attempts
+from stepscope.analysis.rank.window import Window, summarise
+from stepscope.common.errors import InputError, Notice, UsageError
 from stepscope.common.text import format_ranks, format_steps
+from stepscope.trace.meter_schema import MeterLog
 
 LISTINGS = ("regions", "operators", "host_operators", "kernels")
 TABLES_NEEDED = ("regions",)
@@ -86,3 +90,50 @@ def _listings(loaded: LoadedJob, ranks: list[Rank]) -> dict[str, pl.DataFrame]:
         "host_operators": diff_work.per_step(sums, step_count, "host_operators"),
         "kernels": diff_work.per_step(sums, device_step_count, "kernels"),
     }
+
+
+def only_steps(loaded: LoadedJob, steps: range | None) -> LoadedJob:
+    """Captures that were taken on demand count too."""
+    if steps is None:
+        return loaded
+    whole = loaded.with_all_captures
+    ranks = []
+    for rank in whole.job.ranks:
+        windows = (_window(whole, window, steps) for window in rank.windows)
+        logs = (_log(log, steps) for log in rank.logs)
+        ranks.append(Rank(rank.number, tuple(filter(None, windows)), tuple(filter(None, logs))))
+    ranks = [rank for rank in ranks if rank.windows or rank.logs]
+    attempts = find_attempts(log for rank in ranks for log in rank.logs)
+    job = replace(whole.job, ranks=ranks, logs=counted_logs(attempts), snapshots=[])
+    if not has_timed_steps(job):
+        raise UsageError(f"steps {format_steps(steps)} hold no timed step; {_extent(whole)}")
+    return LoadedJob(job, whole.inputs, whole.fetch, steps=steps)
+
+
+def _log(log: MeterLog, steps: range) -> MeterLog | None:
+    kept = log.steps.select(is_among(steps)).to_series()
+    if not kept.any():
+        return None
+    pauses = log.pauses.filter(is_among(steps))
+    first, count = int(kept.arg_max() or 0), int(kept.sum())
+    if kept.slice(first, count).all():  # as nearly always; a slice of a long log is no copy
+        return replace(log, table=lambda: log.steps.slice(first, count), pauses=pauses)
+    return replace(log, table=log.steps.filter(kept), pauses=pauses)
+
+
+def _window(loaded: LoadedJob, window: Window, steps: range) -> Window | None:
+    inside = window.steps.filter(is_among(steps))
+    if window.marker is None or window.function or inside["excluded"].all():
+        return None
+    if len(inside) == len(window.steps):
+        return window
+    [trace] = loaded.fetch([(window, inside["step"].to_list())])
+    return summarise(trace, window.index, window.tables)
+
+
+def _extent(loaded: LoadedJob) -> str:
+    frames = [log.steps for log in loaded.job.logs] or [loaded.job.steps]
+    numbers = [f["step"][at] for f in frames if len(f) and "step" in f.columns for at in (0, -1)]
+    if not numbers:
+        return "the run has none"
+    return f"the run has steps {min(numbers):,} to {max(numbers):,}"

@@ -1,4 +1,4 @@
-"""Compares two runs' step times and breakdowns, and decides the gate."""
+"""Compares two runs' step times and breakdowns against their noise, and decides the gate."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,13 +9,16 @@ import polars as pl
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from stepscope.analysis.documents.diff import noise
+from stepscope.analysis.graph import Floats
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.analysis.model.statistics import Times
 from stepscope.common.causes import PARTS
 from stepscope.trace.columns import ints
 from stepscope.trace.meter_schema import MeterLog
+
+CONFIDENCE = 0.95
+_BATCHES = 10
 
 
 class TimeChange(Struct, kw_only=True):
@@ -121,7 +124,7 @@ def time_change(before: Timing, after: Timing, work: float = 1) -> TimeChange:
     """A step after does `work` times as much, and counts with its time for the work before."""
     change, base = after.mean_ms / work - before.mean_ms, before.mean_ms
     samples = {"before": before.samples_ms, "after": after.samples_ms / work}
-    margin = noise.margin(*samples.values())
+    margin = noise_margin(*samples.values())
     single = [side for side, times in samples.items() if len(times) < 2]
     who = "each run has" if len(single) == 2 else f"the run {''.join(single)} has"
     return TimeChange(
@@ -129,7 +132,7 @@ def time_change(before: Timing, after: Timing, work: float = 1) -> TimeChange:
         share=change / base,
         margin_ms=margin,
         margin_share=None if margin is None else margin / base,
-        confidence=noise.CONFIDENCE,
+        confidence=CONFIDENCE,
         beyond_noise=None if margin is None else abs(change) > margin,
         noise_unknown=f"{who} only one timed step" if single else None,
     )
@@ -164,3 +167,36 @@ def breakdown_change(before: Timing, after: Timing) -> BreakdownChange | None:
     parts = PARTS if are_traced else ("input", "rest")
     basis = "trace" if are_traced else "meter"
     return BreakdownChange(**asdict(row("time")), basis=basis, parts={p: row(p) for p in parts})
+
+
+def noise_margin(before: Floats, after: Floats) -> float | None:
+    """Half the interval's width, from each side's step times in order; None from a single step.
+
+    It is Welch's interval on batch means.
+    """
+    if min(len(before), len(after)) < 2:
+        return None
+    sides = [_batch_means(before), _batch_means(after)]
+    variances = np.array([side.var(ddof=1) / len(side) for side in sides])
+    if not variances.any():
+        return 0.0
+    shares = variances / variances.sum()
+    freedom = 1 / sum(s**2 / (len(side) - 1) for s, side in zip(shares, sides, strict=True))
+    return critical_t(freedom) * float(np.sqrt(variances.sum()))
+
+
+def critical_t(freedom: float) -> float:
+    """Student's two-sided critical value, which spares a dependency on SciPy.
+
+    With t = sqrt(freedom) * tan(angle), the density is proportional to cos(angle)^(freedom - 1).
+    """
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.r_[0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))]
+    return float(np.sqrt(freedom) * np.tan(np.interp(CONFIDENCE * mass[-1], mass, angles)))
+
+
+def _batch_means(times: Floats) -> Floats:
+    """Neighbouring steps are alike, so a long run holds fewer independent samples than steps."""
+    if len(times) < 2 * _BATCHES:
+        return times
+    return np.array([batch.mean() for batch in np.array_split(times, _BATCHES)])

@@ -5,7 +5,7 @@ from msgspec import Struct
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.parallel.schedules import GPIPE, INTERLEAVED
+from stepscope.analysis.measure.parallel.pipeline import GPIPE, INTERLEAVED
 from stepscope.analysis.replay.changes import Change
 from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
 from stepscope.common.text import format_ms

@@ -6,8 +6,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
-from stepscope.analysis.findings.evidence import Where
-from stepscope.analysis.findings.finding import CHANGES_NUMERICS, Finding, Fix, Shares
+from stepscope.analysis.findings.finding import CHANGES_NUMERICS, Finding, Fix, Shares, Where
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model.matching import IS_COUNTED
 from stepscope.analysis.model.ranks import missing_ranks

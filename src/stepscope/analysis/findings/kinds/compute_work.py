@@ -7,13 +7,16 @@ import numpy as np
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.findings.evidence import LEVELS, Place, times, where
 from stepscope.analysis.findings.finding import (
     CHANGES_NUMERICS,
     CHANGES_ROUNDING,
+    LEVELS,
     Finding,
     Fix,
+    Place,
     Shares,
+    times,
+    where,
 )
 from stepscope.analysis.findings.kinds.host import ALREADY_COMPILED, STATIC_CACHE, WHOLE_TENSORS
 from stepscope.analysis.job.job import Job

@@ -3,18 +3,21 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
-from stepscope.analysis.findings.evidence import Where
-from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Shares
+from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Place, Shares, Where
 from stepscope.analysis.findings.kinds.checkpoint import ASYNC_SAVE
-from stepscope.analysis.findings.sampled_lines import sampled_lines
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
+from stepscope.analysis.rank import losses
 from stepscope.analysis.rank.kernels.job_setup import COMPILED_REGION, Setup
 from stepscope.common.causes import CAUSES
+from stepscope.common.records.log_events import StackSamples
 from stepscope.common.text import format_ms
+from stepscope.trace.derived.loading import LONG_GAP_NS
+from stepscope.trace.intervals import Intervals
 
 _MANY_LAUNCHES = 10
 _SLOW_LAUNCH_MS = 0.5
@@ -88,12 +91,14 @@ _FOR_PLACES = {
     ),
 }
 
+_FEWEST_SAMPLES = 2
+
 
 def find(loaded: LoadedJob) -> Iterator[Finding]:
     job, found = loaded.job.training, []
     if loss := lost_time.traced(job, "host"):
         if not loss.places["line"] and loss.part("long_gaps")[0] > loss.ms / 2:
-            loss.places["line"] = sampled_lines(loaded, [rank.number for rank in loss.ranks])
+            loss.places["line"] = _sampled_lines(loaded, [rank.number for rank in loss.ranks])
         found.append(_beside_a_device(job, loss) if job.has_device else _on_a_cpu(job, loss))
     fix = _for_launches(job.setup) if job.has_device else _for_python(job.setup)
     for each in (*found, *lost_time.latent(job, "host", fix)):
@@ -217,3 +222,25 @@ def _for_long_gaps(job: Job, loss: lost_time.Loss, before_uploads_ms: float) -> 
 
 def _stacks_option(job: Job) -> str:
     return "stepscope run --stacks" if job.logs else "with_stack=True"
+
+
+def _sampled_lines(loaded: LoadedJob, ranks: list[int]) -> list[Place]:
+    """Returns the lines of the first such rank that has samples, the costliest first."""
+    for log in (each for each in loaded.job.logs if each.rank in ranks):
+        events = [event for attempt in log.attempts for event in attempt.events_of(StackSamples)]
+        trace = loaded.sample.get(log.rank) if events else None
+        if trace is None or trace.breakdown.parts is None:
+            continue
+        idle = losses.lost_time(trace)["host"]
+        long = idle.ends - idle.starts >= LONG_GAP_NS
+        gaps, origin = Intervals(idle.starts[long], idle.ends[long]), trace.identity.origin_ns
+        hits = [
+            (int(gaps.holds(np.array(times) + (event.start_ns - origin)).sum()), line)
+            for event in events
+            for line, times in event.details.at_ns.items()
+        ]
+        ms = gaps.total / len(trace.steps.table) / 1e6 / max(sum(n for n, _ in hits), 1)
+        return [
+            Place(line, n * ms, 1) for n, line in sorted(hits)[::-1][:5] if n >= _FEWEST_SAMPLES
+        ]
+    return []

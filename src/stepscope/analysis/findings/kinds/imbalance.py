@@ -12,7 +12,6 @@ from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix
 from stepscope.analysis.findings.kinds.gc import FREEZE
 from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.blame import culprits
 from stepscope.analysis.measure.parallel import imbalance
 from stepscope.analysis.measure.parallel.imbalance import (
     HEAVY_STAGE,
@@ -20,8 +19,10 @@ from stepscope.analysis.measure.parallel.imbalance import (
     SEQUENCES,
     SLOW_WORKER,
     Imbalance,
+    exchanged,
+    is_routed_more,
 )
-from stepscope.analysis.measure.parallel.routing import exchanged, is_routed_more
+from stepscope.analysis.measure.stragglers import culprits
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay import predictions
 from stepscope.analysis.replay.changes import Change

@@ -1,18 +1,36 @@
-"""The `slowdown` finding: steps became slower and have stayed so."""
+"""The `slowdown` finding: steps became slower and stayed so. Later captures may show why."""
 
+import re
+from collections.abc import Callable
 from pathlib import PurePath
+from typing import NamedTuple
 
+import numpy as np
+import polars as pl
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.findings.kinds.gc import FREEZE
-from stepscope.analysis.findings.later_captures import Closer, look_closer
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
+from stepscope.analysis.measure import work
 from stepscope.analysis.measure.history.patterns import Pattern, cause_words
+from stepscope.analysis.measure.stragglers import culprits
+from stepscope.analysis.model.ranks import Rank
+from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank.window import Window
 from stepscope.common.causes import MEASURED
 from stepscope.common.text import format_ranks
+from stepscope.trace import vocabulary
+from stepscope.trace.columns import ints, named, of_kind
+from stepscope.trace.intervals import Intervals
+from stepscope.trace.nesting import innermost, own_share, sum_into
+from stepscope.trace.rank_trace import RankTrace
+
+_MOST = 0.5
+_WHOLE = 0.7
+_ON_DEVICE = ("compute", "communication", "copy", "input")
+_FRAME = re.compile(r"(?:.*[/\\])?(.*?(?:\.py|(?=\(\d+\))))(?:\((\d+)\))?: (.*)")
 
 _MOST_SLOWDOWNS = 3
 _NEAR_STEPS, _STEPS_AFTER_LIMIT = 2, 50
@@ -38,6 +56,140 @@ _CAPTURE = Fix(
     "The log cannot tell why. Run `stepscope capture DIR --stacks` while the job is slow.",
     is_next_step=True,
 )
+
+
+class Closer(NamedTuple):
+    """What the captures add to what the logs say."""
+
+    part: str
+    share: float
+    ranks: list[int]
+    places: list[str]  # functions or an operator; two where the traces cannot tell which
+    before: Window | None
+    after: Window
+
+
+class _Pair(NamedTuple):
+    before: Window | None
+    after: Window
+
+    def growth(self, column: str) -> float:
+        assert self.before
+        return _mean(self.after, column) - _mean(self.before, column)
+
+
+def look_closer(
+    loaded: LoadedJob, pattern: Pattern, since: int, until: int | None
+) -> Closer | None:
+    """Steps from `since` had the old pace, and those before `until` the new one."""
+    job = loaded.with_all_captures.job
+    pairs = {r.number: p for r in job.ranks if (p := _pair(r, pattern, since, until))}
+    part, share, ranks = pattern.part, pattern.part_share, pattern.ranks
+    rise = pattern.after_ms - pattern.before_ms
+    compared = {number: pair for number, pair in pairs.items() if pair.before}
+    if part == "step" and len(compared) > 1 and len(ranks) == len(job.logs):
+        # A rank whose own steps grew, and not its wait for the others, is the one that they await.
+        own = {number: rise - pair.growth("communication") for number, pair in compared.items()}
+        if 0 < len(awaited := culprits(own, _MOST * rise, alike=0)) < len(own):
+            ranks = awaited
+    if not (suspects := [number for number in ranks if number in pairs]):
+        return None
+    pair = pairs[next((number for number in suspects if number in compared), suspects[0])]
+    if part == "step" and pair.before:
+        # The profiler's own cost is the host's, so the host gets only what the others leave.
+        grown = {name: pair.growth(name) for name in _ON_DEVICE}
+        grown["host"] = rise - sum(max(ms, 0) for ms in grown.values())
+        if grown[largest := max(grown, key=grown.__getitem__)] >= _MOST * rise:
+            part, share = largest, min(grown[largest] / rise, 1)
+    windows = [window for window in pair if window]
+    *before, after = loaded.fetch([(w, _counted(w)["step"].to_list()) for w in windows])
+    places = []
+    if part in ("input", "host", "step"):
+        old = _functions(before[0], part, pattern.before_ms) if before else None
+        had_ms = pattern.before_ms * (part != "input")
+        places = _grown(old, _functions(after, part, pattern.after_ms), rise * share, had_ms)
+    if before and not places and part in ("compute", "host", "copy"):
+        places = _operator(before[0], after, part, rise * share)
+    return Closer(part, share, ranks, places, *pair)
+
+
+def _pair(rank: Rank, pattern: Pattern, since: int, until: int | None) -> _Pair | None:
+    def between(is_inside: Callable[[pl.Series], pl.Series]) -> list[Window]:
+        usable = (w for w in rank.windows if w.numbered and len(_counted(w)))
+        return [window for window in usable if is_inside(_counted(window)["step"]).all()]
+
+    began = pattern.to_step if pattern.kind == "drift" else pattern.from_step
+    began = (pattern.from_step + began) // 2
+    before = between(lambda steps: (steps >= since) & (steps < max(began, pattern.from_step)))
+    after = between(lambda steps: (steps >= began) & (until is None or steps < until))
+    return _Pair(before[0] if before else None, after[-1]) if after else None
+
+
+def _counted(window: Window) -> pl.DataFrame:
+    return window.steps.filter(~pl.col("excluded"))
+
+
+def _mean(window: Window, column: str) -> float:
+    return mean_ms(_counted(window), column)
+
+
+def _functions(trace: RankTrace, part: str, metered_ms: float) -> dict[str, float]:
+    """A step's time in each of the user's functions, outside operators and other such functions.
+
+    What the traced step takes beyond `metered_ms` is the profiler's, and goes with its events.
+    The key "" has the time that no such function covers, which is all of it without stacks.
+    """
+    host, steps = trace.host, trace.steps
+    starts, ends, parents = (ints(host, column) for column in ("start", "end", "parent"))
+    own = ints(host, "thread") == steps.thread
+    loading = trace.loading
+    time = steps.on_host & loading
+    if part != "input":
+        waiting = Intervals.of_rows(host, own & of_kind(host, "operator", "api"))
+        time = steps.on_host - loading - waiting - trace.breakdown.paused
+    count = max(len(steps.counted), 1)
+    overhead = max(mean_ms(trace.step_times.filter(~pl.col("excluded")), "time") - metered_ms, 0)
+    per_event = overhead * 1e6 * count / max(int((own & steps.on_host.holds(starts)).sum()), 1)
+    amounts = own_share(parents, time.time_within(starts, ends) * own)
+    amounts = amounts - (per_event * (own & time.holds(starts))).astype(np.int64)
+    frames = innermost(parents, of_kind(host, "python") & named(host, vocabulary.USER_FRAME))
+    totals = sum_into(frames, amounts, len(host))
+    found = {"": max(time.total - int(totals.sum()), 0) / count / 1e6}
+    for row in np.flatnonzero(totals).tolist():
+        name = function_name(host["name"][row])
+        found[name] = found.get(name, 0) + totals[row] / count / 1e6
+    return found
+
+
+def function_name(frame: str) -> str:
+    if not (found := _FRAME.fullmatch(frame)):
+        return frame
+    file, line, name = found.groups()
+    if name == "<module>":  # a sample has the line that ran, and a recorded call its first
+        return f"the top level of {file}" if line in ("1", None) else f"line {line} of {file}"
+    return f"{name}() at {file}:{line}" if line else f"{name}() in {file}"
+
+
+def _grown(
+    before: dict[str, float] | None, after: dict[str, float], rise: float, had_ms: float
+) -> list[str]:
+    """An earlier capture without stacks tells only how much all functions took together."""
+    before = before or {"": had_ms}
+    gains = {name: ms - before.get(name, 0) for name, ms in after.items() if name}
+    largest = sorted(gains, key=lambda name: -gains[name])
+    if largest and gains[largest[0]] - before[""] >= _MOST * rise:
+        return largest[:1]
+    possible = [name for name in largest if gains[name] >= _WHOLE * rise]
+    return possible if len(possible) <= 2 else []
+
+
+def _operator(before: RankTrace, after: RankTrace, part: str, rise: float) -> list[str]:
+    listing = "operators" if len(after.device) and part != "host" else "host_operators"
+    old, new = (
+        work.per_step([work.sum_up(trace)], len(trace.steps.counted), listing)
+        for trace in (before, after)
+    )
+    return [each.name for each in work.changes(old, new)[:1] if each.change_ms >= _MOST * rise]
 
 
 class SlowdownEvidence(Struct, kw_only=True):

@@ -6,8 +6,7 @@ from typing import Literal
 import msgspec
 
 from stepscope.analysis.measure.hangs import wording
-from stepscope.analysis.measure.hangs.culprits import Culprits, grouped
-from stepscope.analysis.measure.hangs.mismatches import Mismatch
+from stepscope.analysis.measure.hangs.culprits import Culprits, Mismatch, grouped
 from stepscope.analysis.measure.hangs.wording import at_step, place, ranks
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.common.records.watchdog_log import Frame

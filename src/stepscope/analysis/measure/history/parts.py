@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from stepscope.analysis.measure.blame import culprits
 from stepscope.analysis.measure.history.compiles import compile_times
 from stepscope.analysis.measure.history.series import Anomaly, Series, keys_of, locate
+from stepscope.analysis.measure.stragglers import culprits
 from stepscope.trace.meter_schema import AMOUNT, REGION, MeterLog
 
 _MEASURED = ("compile", "input", "gc")

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from stepscope.analysis.measure.history import levels
-from stepscope.analysis.measure.history.coincidences import Coincidence, coincidences
+from stepscope.analysis.measure.history import anomalies
+from stepscope.analysis.measure.history.anomalies import find_spikes
 from stepscope.analysis.measure.history.compiles import Recompile, recompiles
 from stepscope.analysis.measure.history.parts import ChangeCause, blame
 from stepscope.analysis.measure.history.series import Anomaly, Series, key_of, locate, series_of
-from stepscope.analysis.measure.history.spikes import find_spikes
+from stepscope.common.records.log_events import LoaderStart, SavedInBackground
 from stepscope.common.shifts import LEAST_CHANGE, cycle_length, find_cuts, without_cycle
 from stepscope.common.text import format_ms, format_ranks
+from stepscope.trace.intervals import Intervals, Mask
 from stepscope.trace.meter_schema import MeterLog
+
+SAVING, NEW_EPOCH = "while a checkpoint is written in the background", "as an epoch starts"
 
 _MOST_SHIFTS = 12  # the latest
 _ALL = 0.9
@@ -28,6 +31,32 @@ _PLACES = {
     "communication": "communication",
     "step": "in the step itself",
 }
+
+
+@dataclass(frozen=True)
+class Coincidence:
+    when: str
+    steps: Mask  # of the series
+    cost_ms: float  # what those steps add to the mean step
+
+
+def coincidences(logs: list[MeterLog], series: Series) -> list[Coincidence]:
+    """Returns those that hold for some of the steps, but not for nearly all."""
+    spans: dict[str, list[tuple[int, int]]] = {SAVING: [], NEW_EPOCH: []}
+    for attempt in (each for log in logs for each in log.attempts):
+        first = key_of(attempt.index, 0)
+        for saved in attempt.events_of(SavedInBackground):
+            since, until = saved.details.first_step or 0, saved.step or 0
+            spans[SAVING].append((first + since, first + until + 1))
+        steps = (start.step for start in attempt.events_of(LoaderStart) if start.step)
+        spans[NEW_EPOCH] += [(first + step, first + step + 2) for step in steps]
+    found = []
+    for when, own in spans.items():
+        inside = Intervals.of(*zip(*own, strict=True)).holds(series.keys)
+        if inside.any() and inside.mean() < 0.9:
+            extra = series.ns[inside].sum() - inside.sum() * np.median(series.ns[~inside])
+            found.append(Coincidence(when, inside, float(extra) / len(inside) / 1e6))
+    return found
 
 
 class Pattern(Struct, kw_only=True):
@@ -97,8 +126,8 @@ def read_history(logs: list[MeterLog]) -> StepHistory:
     even = without_cycle(logarithms, cycle)
     cuts = find_cuts(even)
     changes = [
-        *list(levels.shifts(even, cuts, cycle))[-_MOST_SHIFTS:],
-        *levels.drifts(even, cuts, cycle),
+        *list(anomalies.shifts(even, cuts, cycle))[-_MOST_SHIFTS:],
+        *anomalies.drifts(even, cuts, cycle),
         *find_spikes(series, logarithms, cuts),
     ]
     changes.sort(key=lambda change: change.first)

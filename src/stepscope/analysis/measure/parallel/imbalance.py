@@ -1,11 +1,12 @@
-"""What uneven work costs, and whether it is a stage's, a worker's or the sequences'."""
+"""What uneven work costs, and whether it is a stage's, a worker's, the sequences' or a router's."""
 
 from dataclasses import dataclass
 
 import polars as pl
 
 from stepscope.analysis.graph import Floats
-from stepscope.analysis.measure.parallel.workers import PassTable
+from stepscope.analysis.measure.parallel.pass_table import PassTable
+from stepscope.analysis.model.matching import IS_COUNTED, Matching
 
 HEAVY_STAGE, SLOW_WORKER, SEQUENCES = "heavy stage", "slow worker", "uneven sequence lengths"
 JITTER = "random stalls"
@@ -15,6 +16,10 @@ _STALLED_SHARE = 0.05  # of the micro-batches
 _NOTABLE_SPREAD = 0.05
 _STANDARD_ERRORS = 4
 _PASS = ("kind", "chunk")
+
+_EXCHANGES = IS_COUNTED & (pl.col("collective") == "all_to_all")
+_ALIKE, _MORE = 1.08, 1.15  # times a typical rank's
+_DENSE_SHARE = 0.15  # of the time between all-to-alls
 
 
 @dataclass(frozen=True)
@@ -93,3 +98,29 @@ def find_imbalance(workers: PassTable) -> Imbalance:
     )
     lost = {cause: ms * share for cause, ms in lost.items()}
     return Imbalance(balanced, lost, correlation, spread, by_rank.sort("rank"))
+
+
+def exchanged(matching: Matching) -> dict[int, float]:
+    """Returns each rank's elements in all-to-alls."""
+    sums = matching.rows.sums("rank", where=_EXCHANGES, elements=pl.sum("elements"))
+    return dict(sums.filter(pl.col("elements") > 0).rows())
+
+
+def is_routed_more(matching: Matching, ranks: list[int]) -> bool:
+    """Such ranks exchange more, but between the expert layers they do as much as the others."""
+    sizes = exchanged(matching)
+    others = sorted(size for rank, size in sizes.items() if rank not in ranks)
+    if not others or min(sizes.get(rank, 0) for rank in ranks) < _MORE * others[len(others) // 2]:
+        return False
+    rows = matching.rows.collect(
+        lambda batch: batch.filter(_EXCHANGES).select("rank", "counted_step", "start", "end")
+    )
+    step, ns, is_own = ("rank", "counted_step"), pl.col("ns"), pl.col("rank").is_in(ranks)
+    gaps = rows.sort("start").select(
+        "rank",
+        ns=(pl.col("start") - pl.col("end").shift()).over(step),
+        place=pl.int_range(pl.len()).over(step),
+    )
+    gaps = gaps.group_by("place").agg(own=ns.filter(is_own).mean(), usual=ns.filter(~is_own).mean())
+    dense = gaps.filter(pl.col("own") <= _ALIKE * pl.col("usual"))["usual"]
+    return float(dense.sum()) >= _DENSE_SHARE * float(gaps["usual"].sum()) > 0

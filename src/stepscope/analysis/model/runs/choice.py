@@ -1,26 +1,40 @@
-"""Keeps one of the runs that were read together, and says so."""
+"""Sorts attempts and capture windows into runs, and keeps one of those."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import PurePath
 
-from stepscope.analysis.model.runs.attempts import Attempt, chain, counted, find_attempts
-from stepscope.analysis.model.runs.clocks import SECOND, Span, has_wall_clock
-from stepscope.analysis.model.runs.logs import logs_of
-from stepscope.analysis.model.runs.windows import (
-    attempt_of,
-    evaluations,
-    process_of,
-    span_of,
-    unmetered_runs,
+from stepscope.analysis.model.ranks import claimed_rank, repeats_steps
+from stepscope.analysis.model.runs.attempts import (
+    Attempt,
+    Distance,
+    chain,
+    counted,
+    find_attempts,
+    logs_of,
+    side_by_side,
+)
+from stepscope.analysis.model.runs.clocks import (
+    MOST_SKEW_NS,
+    SECOND,
+    Span,
+    gap,
+    has_wall_clock,
 )
 from stepscope.analysis.rank.window import Window
+from stepscope.common import markers
 from stepscope.common.errors import Notice, UsageError
 from stepscope.common.text import plural
 from stepscope.trace.meter_schema import MeterLog
 
 _MOST_LISTED = 4
+
+_UNLOGGED_NS = 60 * SECOND  # that a job may run on past the last step in its log
+_LIGHTNINGS_EVALUATION = re.compile(r"(validation|test|predict)_step")
 
 
 @dataclass
@@ -106,3 +120,107 @@ def find_runs(windows: Sequence[Window], logs: Sequence[MeterLog]) -> list[Train
 def _listing(runs: list[TrainingRun]) -> str:
     entries = [f"{n} is {run}" for n, run in enumerate(runs, 1) if run.attempts or run.windows]
     return "; ".join((["…"] if len(entries) > _MOST_LISTED else []) + entries[-_MOST_LISTED:])
+
+
+def attempt_of(window: Window, attempts: Sequence[Attempt]) -> Attempt | None:
+    """Returns the window's attempt, or None. With no clock to tell, the latest that fits."""
+    near = [
+        (window.identity.process not in attempt.pids, apart, -index)
+        for index, attempt in enumerate(attempts)
+        if (apart := _apart(window, attempt)) is not None
+    ]
+    return attempts[-min(near)[-1]] if near else None
+
+
+def unmetered_runs(windows: Sequence[Window]) -> list[list[Window]]:
+    """Sorts windows that no meter log accounts for."""
+    by_rank: defaultdict[Hashable, list[list[Window]]] = defaultdict(list)
+    for window in sorted(windows, key=lambda window: window.span):
+        rank, identity = claimed_rank(window), window.identity
+        series = by_rank[(identity.host_name, identity.device_index) if rank is None else rank]
+        if (own := next((each for each in reversed(series) if _joins(window, each)), None)) is None:
+            series.append(own := [])
+        own.append(window)
+    groups = side_by_side(by_rank.values(), _distance)
+    return [[window for series in group for window in series] for group in groups]
+
+
+def evaluations(windows: Sequence[Window]) -> list[Window]:
+    """The windows without training, of processes that have another with it."""
+
+    def trains(window: Window) -> bool:
+        name = PurePath(window.identity.source).name
+        return window.setup.trains and not _LIGHTNINGS_EVALUATION.search(name)
+
+    steps = [each for each in windows if each.function is None and each.identity.process]
+    training = {process_of(window) for window in steps if trains(window)}
+    return [
+        window
+        for window in steps
+        if process_of(window) in training
+        and not trains(window)
+        and not (window.marker or "").startswith(markers.STEP)  # a Meter's steps are all steps
+    ]
+
+
+def process_of(window: Window) -> tuple[str | None, int | None]:
+    return window.identity.host_name, window.identity.process
+
+
+def span_of(windows: Sequence[Window]) -> Span:
+    return min(each.span[0] for each in windows), max(each.span[1] for each in windows)
+
+
+def _apart(window: Window, attempt: Attempt) -> int | None:
+    """How long before or after the attempt's steps the window lies, if it can be the attempt's."""
+    identity, lead = window.identity, attempt.lead
+    if not (has_wall_clock(window.span) and has_wall_clock(attempt.span)):
+        return 0
+    apart = max(gap(window.span, attempt.span), 0)
+    if identity.process in attempt.pids:
+        # Containers reuse process ids.
+        own = (m.start for m in attempt.processes if m.start.pid == identity.process)
+        born = min(start.process_start_ns or 0 for start in own)
+        return apart if born - SECOND < window.span[1] and apart < MOST_SKEW_NS else None
+    knows_all = attempt.pids and len(attempt.processes) >= lead.layout[0]
+    other_size = len({identity.world_size, lead.start.world_size} - {None}) > 1
+    if other_size or (knows_all and identity.process):
+        return None
+    began = min(lead.made_ns, attempt.span[0]) - SECOND
+    return apart if gap(window.span, (began, attempt.span[1] + _UNLOGGED_NS)) <= 0 else None
+
+
+def _joins(window: Window, series: list[Window]) -> bool:
+    """Whether it is of the same run as these earlier windows of its rank or device."""
+    if window.identity.world_size and series[0].identity.world_size not in (
+        None,
+        window.identity.world_size,
+    ):
+        return False
+    beside = (other for other in reversed(series) if gap(window.span, other.span) <= 0)
+    if other := next(beside, None):
+        # They are copies, or ranks with no number or the same one, unless they are filed apart.
+        is_copy = other.span == window.span and process_of(other) == process_of(window)
+        return is_copy or claimed_rank(window) is None or _folder(other) == _folder(window)
+    own = [other for other in series if process_of(other) == process_of(window)]
+    is_known = window.identity.process is not None or window.numbered
+    return is_known and bool(own) and not repeats_steps(window, own)
+
+
+def _distance(lead: list[Window], other: list[Window]) -> Distance | None:
+    first, second = lead[0], other[0]
+    if len({first.identity.world_size, second.identity.world_size} - {None}) > 1:
+        return None
+    apart = gap(span_of(lead), span_of(other))
+    one_host = first.identity.host_name == second.identity.host_name
+    are_ranks = all(claimed_rank(w) is not None or len(w.collectives) for w in (first, second))
+    one_process = first.identity.process and process_of(first) == process_of(second)
+    goes_on = one_process and not repeats_steps(second, lead)
+    comparable = has_wall_clock(first.span) and has_wall_clock(second.span)
+    if comparable and apart > (0 if one_host and not (are_ranks or goes_on) else MOST_SKEW_NS):
+        return None
+    return _folder(first) != _folder(second), abs(first.span[0] - second.span[0])
+
+
+def _folder(window: Window) -> PurePath:
+    return PurePath(window.identity.source).parent

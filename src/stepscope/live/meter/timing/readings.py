@@ -1,6 +1,6 @@
 """What is read from the machine and the device as a step ends."""
 
-from stepscope.live.capture.footprint import footprint
+from stepscope.live.capture.budget import footprint
 from stepscope.live.devices import host
 from stepscope.live.devices.device import Device
 from stepscope.live.devices.nvml import GpuReadings

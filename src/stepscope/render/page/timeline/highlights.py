@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from stepscope.analysis.findings.evidence import Where
-from stepscope.analysis.findings.finding import Finding
+from stepscope.analysis.findings.finding import Finding, Where
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
-from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
-from stepscope.analysis.findings.later_captures import function_name
+from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence, function_name
 from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
 from stepscope.analysis.rank.losses import lost_time, sync_time
 from stepscope.common.causes import MEASURED

@@ -11,14 +11,14 @@ import polars as pl
 from stepscope.analysis import batches
 from stepscope.analysis.batches import FrameBatches
 from stepscope.analysis.model import transfers
-from stepscope.analysis.model.matching.clocks import (
+from stepscope.analysis.model.instances import (
     CLOCK_SLACK_NS,
     SYNCHRONISING,
     by_rank,
+    find_instances,
     find_offsets,
     sample,
 )
-from stepscope.analysis.model.matching.instances import find_instances
 from stepscope.trace.columns import ints
 from stepscope.trace.derived.collectives import COLLECTIVES
 

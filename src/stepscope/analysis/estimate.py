@@ -1,7 +1,8 @@
-"""Each kernel's time on a real GPU, from its operator's FLOPs and bytes.
+"""Replays a virtual GPU's step with real times for its kernels, its collectives and its host.
 
-The shares of the peaks are medians of other people's measurements of single operators: those in
-ai-dynamo/aiconfigurator and sitar-lab/NeuSight, and public traces. None is fitted to a whole step.
+A kernel's time follows from its operator's FLOPs and bytes. The shares of the peaks are medians of
+other people's measurements of single operators: those in ai-dynamo/aiconfigurator and
+sitar-lab/NeuSight, and public traces. None is fitted to a whole step.
 """
 
 import re
@@ -10,16 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analysis.graph import Floats
+from stepscope.analysis.graph import Floats, NotReplayableError
+from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.kernels.roofline.capture import find_calls
 from stepscope.analysis.rank.kernels.roofline.costs import MEMORY_FAMILIES, Cost
 from stepscope.analysis.rank.kernels.roofline.inputs import ITEM_BYTES, Inputs, arithmetic
+from stepscope.analysis.replay.engine import Replay
 from stepscope.common import peaks
-from stepscope.trace.columns import follow, ints, of_kind
+from stepscope.common.records.fit import GPUS_A_NODE, EstimatedTime
+from stepscope.trace.columns import follow, ints, named, of_kind
+from stepscope.trace.derived.collectives import collective_rows
 from stepscope.trace.intervals import Ints
 from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, arithmetic_of, kernel_class
 from stepscope.trace.nesting import innermost
 from stepscope.trace.rank_trace import RankTrace
+from stepscope.trace.vocabulary import GRAPH_LAUNCH
 
 _KERNEL_NS = 3000  # to start and drain any kernel
 _PCIE_BYTES_PER_NS = 25
@@ -35,6 +41,15 @@ _CONVOLUTION_SHARE, _UNALIGNED_SHARE = 0.6, 0.5
 # They read or write only some of their first input.
 _GATHERS = re.compile(r"::(index(_select)?|gather|take|embedding|nll_loss\w*)$")
 _SCATTERS = re.compile(r"::(_index_put_impl|index_(add|copy|fill)|scatter\w*?)_?$")
+
+_LAUNCH_NS = 4000  # what a real driver adds to the host's time for each launch
+# NCCL's bus bandwidth as a share of the link's, and its latency, as aiconfigurator measured.
+_LINK_SHARE, _COLLECTIVE_NS = 0.72, 15_000
+# Assumptions: a hop of a ring, and each GPU's network card beside NVLink and beside PCIe.
+_HOP_NS, _CARD_BYTES_PER_NS, _NVLINK_GB_PER_S = 2000, (12.5, 50), 100
+# Factors on the kernels', the collectives' and the host's times, for the ends of the range. The
+# high end was set from `benchmarks/fit_accuracy.py`: whole jobs run slower than single operators.
+_LOW, _HIGH = (0.85, 0.85, 0.5), (1.5, 2, 1.5)
 
 
 def kernel_ns(trace: RankTrace, gpu: str) -> Floats:
@@ -132,3 +147,59 @@ def _is_causal(inputs: Inputs) -> bool:
     """In every signature, that is the first flag after the rate of dropout."""
     found = re.search(r"\d\.\d*(e-\d+)?;.*?(?<=;)(True|False)(;|$)", ";".join(inputs.arguments))
     return found is not None and found[2] == "True"
+
+
+def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> EstimatedTime:
+    """`host_ms` is what the host took for a step that was not traced."""
+    if not loaded.job.traced_ranks:
+        failures = (each.message for each in loaded.job.notices if each.kind == "capture_failed")
+        raise NotReplayableError(next(failures, "the script ended before a step could be traced"))
+    replay: Replay = loaded.thorough_replay
+    model = replay.ranks[0].model
+    trace = model.trace
+    if named(trace.host, GRAPH_LAUNCH).any():
+        raise NotReplayableError("CUDA graphs hide the shapes of their kernels")
+    rows = collective_rows(trace)
+    work = kernel_ns(trace, gpu)
+    work[rows] = _collective_ns(trace, gpu)
+    is_collective = np.isin(np.arange(len(work)), rows)
+    steps = len(trace.steps.table)
+    host_ms += _LAUNCH_NS * len(model.work.row) / steps / 1e6
+    host_factor = host_ms / replay.retimed_ms(np.zeros(len(work)), 1)
+
+    def step_ms(kernels: float, collectives: float, host: float) -> float:
+        return replay.retimed_ms(
+            work * np.where(is_collective, collectives, kernels), host_factor * host
+        )
+
+    def each_step_ms(chosen: Floats) -> float:
+        return float(chosen[model.work.row].sum()) / steps / 1e6
+
+    return EstimatedTime(
+        low=step_ms(*_LOW),
+        estimate=step_ms(1, 1, 1),
+        high=step_ms(*_HIGH),
+        kernels=each_step_ms(work * ~is_collective),
+        collectives=each_step_ms(work * is_collective),
+        host=host_ms,
+    )
+
+
+def _collective_ns(trace: RankTrace, gpu: str) -> list[float]:
+    """Each runs on a ring, whose slowest link sets its pace."""
+    link = peaks.find_hardware(gpu)[1].link_gb_per_s
+    times = []
+    for kind, size, members, listed in trace.collectives.select(
+        "collective", "bytes", "group_size", "group_ranks"
+    ).iter_rows():
+        members = members or 1
+        ranks = [
+            int(rank) for rank in re.findall(r"\d+", listed or "")
+        ]  # torch shortens long lists
+        stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+        on_node = min(members, -(-GPUS_A_NODE // stride))
+        cards = on_node * _CARD_BYTES_PER_NS[link >= _NVLINK_GB_PER_S]
+        rate = _LINK_SHARE * (link if on_node == members else min(link, cards))
+        passes = (2 if kind == "all_reduce" else 1) * (members - 1)
+        times.append(_COLLECTIVE_NS + passes * (_HOP_NS + (size or 0) / members / rate))
+    return times

@@ -10,12 +10,37 @@ from shlex import join, quote
 
 from stepscope.common.errors import UsageError
 from stepscope.common.text import format_ranks
-from stepscope.launch import folder, manifest
+from stepscope.launch import folder, manifest, nsight
 from stepscope.launch.job import JobSpec, say
-from stepscope.launch.nsight import rank as nsight
-from stepscope.launch.slurm import networks
+
+# Variables that make NCCL use a cluster's fast network. The EFA values follow AWS's cheat sheet
+# (aws/aws-ofi-nccl, doc/efa-env-var.md), and the others "Environment Variables" in NCCL's guide.
+_NCCL = {"NCCL_DEBUG": "WARN"}
+# Naming the network makes NCCL fail where it would fall back to slow sockets.
+_INFINIBAND = _NCCL | {"NCCL_NET": "IB"}
+# With huge pages, forking DataLoader workers can fail for want of memory.
+_EFA = _NCCL | {"FI_PROVIDER": "efa", "FI_LOG_LEVEL": "warn", "FI_EFA_USE_HUGE_PAGE": "0"}
+# Recent libfabric sets these two itself, and older releases need them. Asking for RDMA on an
+# instance that lacks it aborts the job.
+_EFA_WITH_RDMA = _EFA | {"FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
+
+NETWORKS: dict[str, dict[str, str]] = {
+    "none": {},
+    "infiniband": _INFINIBAND,
+    **{f"efa-{family}": _EFA_WITH_RDMA for family in ("p4d", "p4de", "p5", "p5e", "p5en")},
+    # P6 runs only on software that turns RDMA on by itself.
+    **{f"efa-{family}": _EFA for family in ("p6", "p3dn", "g4dn", "g5", "g6", "g6e")},
+}
 
 _SHORT_OPTIONS = {"J": "job-name", "o": "output", "c": "cpus-per-task", "s": "oversubscribe"}
+
+
+def network_variables(preset: str) -> dict[str, str]:
+    if preset not in NETWORKS:
+        raise UsageError(f"--network takes one of {', '.join(NETWORKS)}, not {preset!r}")
+    return NETWORKS[preset]
+
+
 _SHORT_OPTIONS |= {"N": "nodes", "n": "ntasks"}
 _CPU_OPTIONS = {"cpus-per-task", "cpus-per-gpu", "oversubscribe"}
 
@@ -54,7 +79,7 @@ def script(job: JobSpec, cluster: Cluster) -> str:
         "Environment": _environment(job, cluster),
         "Versions": [] if cluster.image else _versions(job, python),  # each step imports an image
         "Network": [
-            f"export {name}={value}" for name, value in networks.variables(cluster.network).items()
+            f"export {name}={value}" for name, value in network_variables(cluster.network).items()
         ],
         "Rendezvous": _rendezvous(cluster),
         "Launch: one task a node, which runs torchrun": [
@@ -176,7 +201,7 @@ def _container(job: JobSpec, cluster: Cluster) -> list[str]:
         raise UsageError(f"--image: Pyxis cannot mount a path with a comma or colon: {shared[-1]}")
     mounts = [*(f"{path}:{path}" for path in shared), *cluster.mount]
     # An image's own variables win over the job's unless they are named here.
-    names = ["MASTER_ADDR", "MASTER_PORT", *networks.variables(cluster.network)]
+    names = ["MASTER_ADDR", "MASTER_PORT", *network_variables(cluster.network)]
     return [  # with no --container-name, since Pyxis would leave that container on every node
         f"--container-image={quote(str(cluster.image))}",
         f"--container-mounts={quote(','.join(mounts))}",

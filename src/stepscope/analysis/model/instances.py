@@ -1,4 +1,4 @@
-"""Numbers the collectives, so that all ranks' shares of one have the same number."""
+"""Gives all ranks' shares of a collective one number, and aligns the ranks' clocks by them."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,17 @@ import polars as pl
 
 from stepscope.analysis import batches
 from stepscope.analysis.batches import FrameBatches
-from stepscope.analysis.model.matching.clocks import CLOCK_SLACK_NS
+from stepscope.analysis.model import transfers
 from stepscope.trace.columns import ints
 from stepscope.trace.intervals import Ints, Mask
 
 _LANE = ("collective", "group", "group_ranks")
 _MOST_SHIFTS = 2000
+
+# These end on all ranks at about the same moment, and never before the last has arrived.
+SYNCHRONISING = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
+CLOCK_SLACK_NS = 50_000
+_SAMPLE_ROWS = 200_000
 
 
 def find_instances(rows: FrameBatches) -> Ints:
@@ -127,3 +132,41 @@ def _shift_by_times(own: Ints, lead: Ints, clock: float | None) -> int:
         return float(np.abs(apart - middle).mean() + doubt / 1000)
 
     return min(shifts[:_MOST_SHIFTS], key=cost)
+
+
+def by_rank(values: dict[int, int]) -> pl.Expr:
+    return pl.col("rank").replace_strict(values, default=0, return_dtype=pl.Int64)
+
+
+def sample(rows: FrameBatches) -> pl.DataFrame:
+    """Enough of the shared collectives to tell the clocks by, with some of every kind and group."""
+    stride = rows.height // _SAMPLE_ROWS + 1
+    turn = pl.col("instance").rank("dense").over("collective", "group", "group_ranks") - 1
+    columns = ("rank", "instance", "start", "end", "collective", "on_device", "group")
+    return rows.collect(lambda batch: batch.filter(turn % stride == 0).select(columns))
+
+
+def find_offsets(rows: pl.DataFrame, delays: transfers.Delays) -> dict[int, int]:
+    """Spreads out from one rank over shared collectives, so sub-groups connect too."""
+    shared = rows.drop_nulls("instance").select("rank", "instance", "end", "collective")
+    if len(exact := shared.filter(pl.col("collective").is_in(SYNCHRONISING))):
+        shared = exact
+    shared = pl.concat([shared.drop("collective"), transfers.clock_skews(delays)])
+    offsets: dict[int, int] = {}
+    while len(left := shared.filter(~pl.col("rank").is_in(list(offsets)))):
+        island = {int(ints(left, "rank").min()): 0}
+        while True:
+            placed = pl.col("rank").is_in(list(island))
+            ends = (
+                left.filter(placed)
+                .group_by("instance")
+                .agg(at=(pl.col("end") + by_rank(island)).min())
+            )
+            joining = left.filter(~placed).join(ends, on="instance")
+            if joining.is_empty():
+                break
+            apart = (pl.col("at") - pl.col("end")).median().cast(pl.Int64)
+            island |= dict(joining.group_by("rank").agg(apart).iter_rows())
+        usual = sorted(island.values())[len(island) // 2] if len(island) > 2 else 0
+        offsets |= {rank: offset - usual for rank, offset in island.items()}
+    return transfers.causal(dict(sorted(offsets.items())), delays)

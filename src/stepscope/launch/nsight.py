@@ -17,9 +17,8 @@ from pathlib import Path
 from stepscope.common import markers
 from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.common.records.run_settings import RunSettings
-from stepscope.launch import processes
+from stepscope.launch import nsight_export, processes
 from stepscope.launch.job import say
-from stepscope.launch.nsight import export as nsight_export
 
 # nsys would mix its progress bars into the script's output, and store that output too. This gives
 # the script our own streams, and tells us its process id. Bash, as sh stops at descriptor 9.
