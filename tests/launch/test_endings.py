@@ -142,7 +142,7 @@ def test_signals_that_come_during_the_report_change_neither_it_nor_the_status(sc
 
 def test_a_job_that_outstays_sigterm_has_a_report_before_it_is_killed(script):
     script.write_text(METERED + COUNTS)
-    hasty = "from stepscope.launch import onlooker; onlooker._LAST_CHANCE_S = 0"
+    hasty = "from stepscope.launch import running; running._LAST_CHANCE_S = 0"
     job = start(*run_after(hasty), script, "TERM")
     job.stdout.readline()
     job.terminate()

@@ -217,7 +217,7 @@ def test_another_interpreter_runs_unmetered_and_says_so_if_it_could_train(cli, t
 def test_a_jax_script_with_no_step_function_hears_of_it_while_it_runs(script):
     script.with_name("jax.py").touch()
     script.write_text("import jax; input()")
-    impatient = "from stepscope.launch import onlooker; onlooker._FIRST_STEP_S = 5"
+    impatient = "from stepscope.launch import running; running._FIRST_STEP_S = 5"
     code = f"{impatient}; from stepscope.cli.main import main; main()"
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code, "run", script], **pipes) as run:

@@ -13,7 +13,6 @@ from types import ModuleType
 
 import msgspec
 import torch
-from msgspec.structs import astuple
 from torch.nn.parallel import DistributedDataParallel
 
 from stepscope.common.background import PATIENCE_S, patiently
@@ -149,7 +148,7 @@ def _frames() -> Frames:
     walk, main = traceback.walk_stack(sys._getframe()), threading.main_thread().ident or 0
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk]
     if autograd.is_in_backward() and threading.get_ident() != main:
-        stack += map(astuple, stacks.all_stacks(main)[0].frames)
+        stack += stacks.all_stacks(main)[0].frames
     return [
         {"filename": file, "line": line or 0, "name": name}
         for file, line, name in stack
