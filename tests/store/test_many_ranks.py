@@ -8,7 +8,7 @@ from support.written import synchronous_job
 
 import stepscope
 from stepscope.analysis import batches
-from stepscope.analysis.model import groups, instances
+from stepscope.analysis.model import discovery, instances
 from stepscope.store import loading
 
 EVERY_COLLECTIVE = "SELECT * EXCLUDE instance FROM collectives ORDER BY ALL"
@@ -56,9 +56,9 @@ def test_the_groups_of_collectives_that_name_none(tmp_path, monkeypatch):
         return 100 + 40 * replica
 
     Simulated(1, 4, replicas=3, tensor=2, forward_ms=forward_ms, grouped=False).write(tmp_path)
-    expected, sizes, scores = answers(tmp_path), [], groups._scores
+    expected, sizes, scores = answers(tmp_path), [], discovery._scores
     in_small_batches(monkeypatch, 30)
-    monkeypatch.setattr(groups, "_scores", lambda rows: sizes.append(len(rows)) or scores(rows))
+    monkeypatch.setattr(discovery, "_scores", lambda rows: sizes.append(len(rows)) or scores(rows))
     assert answers(tmp_path) == expected
     assert max(sizes) < sum(sizes) / 2
     query = "SELECT process_group, count(*) FROM collectives WHERE rank = 3 GROUP BY 1 ORDER BY 1"

@@ -52,7 +52,7 @@ _HOP_NS, _CARD_BYTES_PER_NS, _NVLINK_GB_PER_S = 2000, (12.5, 50), 100
 _LOW, _HIGH = (0.85, 0.85, 0.5), (1.5, 2, 1.5)
 
 
-def kernel_ns(trace: RankTrace, gpu: str) -> Floats:
+def _kernel_ns(trace: RankTrace, gpu: str) -> Floats:
     """A time for each row of `device`. Those of collectives are left to the caller."""
     host, device, rates = trace.host, trace.device, _Rates(gpu)
     parents, launches = ints(host, "parent"), ints(device, "launch")
@@ -160,7 +160,7 @@ def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> EstimatedTime:
     if named(trace.host, GRAPH_LAUNCH).any():
         raise NotReplayableError("CUDA graphs hide the shapes of their kernels")
     rows = collective_rows(trace)
-    work = kernel_ns(trace, gpu)
+    work = _kernel_ns(trace, gpu)
     work[rows] = _collective_ns(trace, gpu)
     is_collective = np.isin(np.arange(len(work)), rows)
     steps = len(trace.steps.table)

@@ -22,7 +22,7 @@ _VERDICT = "perf/verdict"
 _TEXT_WIDTH = 100
 
 
-def send_report(folder: Path) -> None:
+def _send_report(folder: Path) -> None:
     """Adds the verdict and the page to the script's run in its tracker, as `run --log` asks."""
     if not (folder / ADDRESS).exists():
         return
@@ -81,7 +81,7 @@ def finish(folder: Path, *, goes_on: bool = False) -> None:
             _explain_window(*run["window"], steps=steps, has_traces=has_traces)
         write_report(folder, shown=True)
         say(f"the full report is {folder / 'report.html'}")
-        send_report(folder)
+        _send_report(folder)
     except (StepscopeError, OSError) as error:
         say(f"no report: {error}")
 

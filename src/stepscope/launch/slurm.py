@@ -35,7 +35,7 @@ NETWORKS: dict[str, dict[str, str]] = {
 _SHORT_OPTIONS = {"J": "job-name", "o": "output", "c": "cpus-per-task", "s": "oversubscribe"}
 
 
-def network_variables(preset: str) -> dict[str, str]:
+def _network_variables(preset: str) -> dict[str, str]:
     if preset not in NETWORKS:
         raise UsageError(f"--network takes one of {', '.join(NETWORKS)}, not {preset!r}")
     return NETWORKS[preset]
@@ -79,7 +79,7 @@ def script(job: JobSpec, cluster: Cluster) -> str:
         "Environment": _environment(job, cluster),
         "Versions": [] if cluster.image else _versions(job, python),  # each step imports an image
         "Network": [
-            f"export {name}={value}" for name, value in network_variables(cluster.network).items()
+            f"export {name}={value}" for name, value in _network_variables(cluster.network).items()
         ],
         "Rendezvous": _rendezvous(cluster),
         "Launch: one task a node, which runs torchrun": [
@@ -201,7 +201,7 @@ def _container(job: JobSpec, cluster: Cluster) -> list[str]:
         raise UsageError(f"--image: Pyxis cannot mount a path with a comma or colon: {shared[-1]}")
     mounts = [*(f"{path}:{path}" for path in shared), *cluster.mount]
     # An image's own variables win over the job's unless they are named here.
-    names = ["MASTER_ADDR", "MASTER_PORT", *network_variables(cluster.network)]
+    names = ["MASTER_ADDR", "MASTER_PORT", *_network_variables(cluster.network)]
     return [  # with no --container-name, since Pyxis would leave that container on every node
         f"--container-image={quote(str(cluster.image))}",
         f"--container-mounts={quote(','.join(mounts))}",

@@ -10,6 +10,7 @@ from support.written import EPOCH_US, PROCESS, Written, finding, kinds, step_tim
 from support.xplane_files import Plane, write
 
 import stepscope
+from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.cli.main import stepscope as command
 
 IDS = itertools.count()
@@ -214,3 +215,22 @@ def test_a_trace_of_validation_beside_one_of_training(tmp_path, rank, at_ms):
     Written(rank, clock_ms=at_ms).steps(0, 7, 14).save(tmp_path / "b.json")
     assert read(tmp_path) == (100, ["evaluation_trace"])
     assert read(tmp_path / "b.json")[0] == 7
+
+
+def test_a_report_looks_for_each_logs_processes_once(tmp_path, monkeypatch):
+    attempt(tmp_path, 0, 100, size=2, end=KILLED)
+    attempt(tmp_path, 60, 100, size=2, first=20)
+    looked, all_in = [], RankProcess.all_in
+    monkeypatch.setattr(RankProcess, "all_in", lambda log: looked.append(log.rank) or all_in(log))
+
+    assert stepscope.load(tmp_path).report()["goodput"]["restarts"] == 1
+    assert sorted(looked) == [0, 1]
+
+
+def test_an_earlier_run_in_the_same_process_is_no_start_up(tmp_path):
+    process = {"pid": 7, "process_start_ns": EPOCH_US * 1000 - 5 * 10**9}
+    attempt(tmp_path, 0, 100, **process)
+    attempt(tmp_path, 600, 100, **process)
+
+    assert stepscope.load(tmp_path).report()["goodput"]["wall_s"] == pytest.approx(2)
+    assert stepscope.load(tmp_path, run=1).report()["goodput"]["wall_s"] == pytest.approx(7)

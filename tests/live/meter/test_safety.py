@@ -102,7 +102,7 @@ def test_a_checkpoint_resumes_where_its_meter_s_folder_cannot_be_written(tmp_pat
     assert resumed.summary()["steps"] == 5
 
 
-@pytest.mark.parametrize("part", ["observer.Observer.__init__", "tally.Tally.total"])
+@pytest.mark.parametrize("part", ["observer.Observer.__init__", "estimate.Tally.total"])
 def test_a_failure_in_counting_flops_costs_only_the_flops(monkeypatch, part):
     monkeypatch.setattr(f"stepscope.live.flops.{part}", lambda _: 1 / 0)
     meter = Meter(log=lambda _: None, log_every=2)

@@ -28,14 +28,12 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import Overview, overview
 from stepscope.analysis.job.step_time import HEAVY_OVERHEAD, breakdown
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.measure.goodput import Goodput
+from stepscope.analysis.measure.goodput import Goodput, OwnCost, own_cost
 from stepscope.analysis.measure.hangs.state import Status
 from stepscope.analysis.measure.history.compiles import Recompile
 from stepscope.analysis.measure.history.patterns import Pattern
-from stepscope.analysis.measure.iteration import Iteration
+from stepscope.analysis.measure.iteration import Iteration, Trainer
 from stepscope.analysis.measure.meter import MeterSummary
-from stepscope.analysis.measure.own_cost import OwnCost, own_cost
-from stepscope.analysis.measure.trainers import Trainer
 from stepscope.analysis.model.statistics import UNEVEN_SHARE, PartsMs, Times, mean_breakdown
 from stepscope.analysis.rank.kernels import class_table, roofline
 from stepscope.common.errors import Notice, gravest_first

@@ -91,12 +91,12 @@ def central_steps(window: Window) -> list[int]:
     return [int(number) for number in ints(steps, "step")[np.sort(outwards[:count])]]
 
 
-def choose(job: Job, work_budget: int, most_ranks: int = FEW_RANKS) -> list[Choice]:
+def choose(job: Job, work_budget: int) -> list[Choice]:
     """The same consecutive steps on each chosen rank, with a mean time near that of all steps.
 
     Their device events and collectives stay within `work_budget`, unless one step has more.
     """
-    ranks = choose_ranks(job, most_ranks)
+    ranks = choose_ranks(job, FEW_RANKS)
     if not ranks:
         return []
     lead = max(ranks[0].timed, key=lambda window: len(window.steps))

@@ -218,7 +218,7 @@ def _copy_evidence(trace: RankTrace, exposed: Intervals) -> list[_Row]:
     moved = device.select("name", "bytes", ns=pl.col("end") - pl.col("start")).filter(copies)
     sums = moved.group_by("name").agg(pl.sum("ns", "bytes")).rows()
     uploads = np.flatnonzero(copies & named(device, vocabulary.UPLOAD) & (sizes >= _LARGE_BYTES))
-    # FrameBatches come a few times a step and in one size; parameters layer by layer, in several.
+    # Batches come a few times a step and in one size; parameters layer by layer, in several.
     turns = len(np.unique(np.cumsum(of_kind(device, "compute"))[uploads]))
     count = len(steps.counted)
     by_layer = turns >= _LAYERS * count and sizes[uploads].sum() >= _MODEL_BYTES * count

@@ -10,7 +10,6 @@ from unittest.mock import patch
 import torch
 
 from stepscope.live.devices import cuda
-from stepscope.live.flops import attention
 from stepscope.live.flops import operators as operator_flops
 from stepscope.live.flops.estimate import OperatorCall, OpFlops, Phase, Tally
 from stepscope.live.torch_private import autograd, compiler, dispatch, flex_kernels
@@ -157,7 +156,7 @@ class Observer(dispatch.DispatchMode):
             launch, node = describe(), autograd.running_backward_node()
             if not dispatch.is_traced(launch.query) and (phase := _phase(node, [launch.query])):
                 with dispatch.unseen_by_modes():  # selective checkpointing would record the copies
-                    work = attention.compiled_flex(launch)
+                    work = operator_flops.compiled_flex_attention(launch)
                 self._add(work, phase, node, launch.query, "flex_attention")
         except Exception:  # noqa: BLE001 (another torch may word its kernels differently)
             self.tally.hidden.add("flex attention")

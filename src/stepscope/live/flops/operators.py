@@ -1,18 +1,93 @@
-"""Which of torch's operators do matmul-like work, and how much."""
+"""Which of torch's operators do matmul-like work, and how much.
+
+Causal attention counts in full, as is usual for MFU. Keys outside a query's window, blocks that a
+block mask drops, and other sequences of a packed batch are no work of the model's.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle, pairwise
+from math import prod
 from typing import Any
 
 import torch
 
 from stepscope.common import flops
-from stepscope.live.flops import attention
 from stepscope.live.flops.estimate import OpFlops
 from stepscope.live.meter.amounts import LateValue
+from stepscope.live.torch_private.flex_kernels import FlexLaunch
 
 # Takes the positional arguments, all arguments by name, and the result.
 Formula = Callable[[Any, dict[str, Any], Any], OpFlops]
+
+
+def fused_attention(
+    passes: int, heads_at: int, args: Any, named: dict[str, Any], result: Any
+) -> OpFlops:
+    """`heads_at` is -3 for (batch, heads, length, width), -2 for (batch, length, heads, width)."""
+    if _first(named, "k_new", "qv", "q_v") is not None:
+        raise NotImplementedError("FlashAttention's further keys and queries, for inference")
+    query, key, value = (_first(named, name, name[0]).shape for name in ("query", "key", "value"))
+    window, late = _keys_in_sight(named), []
+
+    def lengths(side: str, shape: Any) -> Callable[[], list[float]]:
+        # How much of a padded batch or a cache is in use. FlashAttention 3 also has "sequed".
+        used = _first(named, f"seqused_{side}", f"sequed_{side}", f"seqlen_{side}")
+        ends = _first(named, f"cum_seq_{side}", f"cu_seqlens_{side}", f"cu_seq_{side}")
+        if used is None and (ends is None or not ends.numel()):
+            return lambda: [shape[-5 - heads_at]] * prod(shape[:-3])
+        late.append(copy := LateValue(ends if used is None else used))
+        if used is not None:
+            return copy.read
+        return lambda: [stop - start for start, stop in pairwise(copy.read())]
+
+    queries, keys = lengths("q", query), lengths("k", key)
+    heads = query[-2 if late and len(query) == 3 else heads_at]
+
+    def count() -> int:
+        pairs = sum(int(q * min(k, window or k)) for q, k in zip(queries(), cycle(keys())))
+        return passes * flops.attention(pairs, heads, query[-1], value[-1])
+
+    return OpFlops(count, True, tuple(late))
+
+
+def flex_attention(passes: int, args: Any, named: dict[str, Any], result: Any) -> OpFlops:
+    query, key, value = (each.shape for each in args[:3])
+    count = prod(query[:-3]) * query[-2] * key[-2]
+    whole = passes * flops.attention(count, query[-3], query[-1], value[-1])
+    # BlockMask.as_tuple: for each row of blocks, how many are partly and how many wholly kept.
+    mask = next(each for each in args if isinstance(each, tuple | list))
+    kept_blocks = [kept for kept in (mask[2], mask[4]) if kept is not None]
+    return _under_block_mask(whole, kept_blocks, -(-key[-2] // mask[-2]))
+
+
+def compiled_flex_attention(launch: FlexLaunch) -> OpFlops:
+    forward = flops.attention(launch.pairs, launch.heads, launch.key_width, launch.value_width)
+    whole = 2 * forward if launch.is_backward else forward
+    return _under_block_mask(whole, launch.kept_blocks, launch.blocks_a_row)
+
+
+def _under_block_mask(whole: int, kept_blocks: list[Any], blocks_a_row: int) -> OpFlops:
+    if not kept_blocks:
+        return OpFlops(whole, True)
+    late, blocks = tuple(map(LateValue, kept_blocks)), kept_blocks[0].numel() * blocks_a_row
+    return OpFlops(
+        lambda: int(whole * sum(sum(kept.read()) for kept in late)) // blocks, True, late
+    )
+
+
+def _keys_in_sight(named: dict[str, Any]) -> int | None:
+    """How many keys a query sees at most. Each library words it in its own way."""
+    size = named.get("attention_chunk") or named.get("window_size")
+    if isinstance(size, int):
+        return size if size > 0 else None
+    sides = size or (named.get("window_size_left"), named.get("window_size_right"))
+    left, right = (-1 if side is None else side for side in sides)
+    return flops.window(left, right, bool(_first(named, "is_causal", "causal")))
+
+
+def _first(named: dict[str, Any], *names: str) -> Any:
+    return next((named[name] for name in names if named.get(name) is not None), None)
 
 
 def _matmul(left: int, args: Any, named: dict[str, Any], result: Any) -> OpFlops:
@@ -110,23 +185,23 @@ FORMULAS = _table(
     (partial(_recurrent, 1), "mkldnn_rnn_layer _cudnn_rnn miopen_rnn _lstm_mps"),
     (partial(_recurrent, 2), "mkldnn_rnn_layer_backward _cudnn_rnn_backward"),
     (partial(_recurrent, 2), "miopen_rnn_backward lstm_mps_backward"),
-    (partial(attention.fused, 1, -3), " ".join(_SDPA)),
-    (partial(attention.fused, 2, -3), " ".join(f"{name}_backward" for name in _SDPA)),
-    (partial(attention.fused, 1, -3), "_scaled_dot_product_attention_math_for_mps"),
-    (partial(attention.fused, 1, -3), "_cudnn_attention_forward"),
-    (partial(attention.flex, 1), "higher_order::flex_attention"),
-    (partial(attention.fused, 2, -3), "_cudnn_attention_backward"),
-    (partial(attention.flex, 2), "higher_order::flex_attention_backward"),
-    (partial(attention.fused, 1, -2), "_flash_attention_forward _efficient_attention_forward"),
-    (partial(attention.fused, 2, -2), "_flash_attention_backward _efficient_attention_backward"),
-    (partial(attention.fused, 1, -2), "torch_attn::_varlen_attn"),
-    (partial(attention.fused, 2, -2), "torch_attn::_varlen_attn_backward"),
+    (partial(fused_attention, 1, -3), " ".join(_SDPA)),
+    (partial(fused_attention, 2, -3), " ".join(f"{name}_backward" for name in _SDPA)),
+    (partial(fused_attention, 1, -3), "_scaled_dot_product_attention_math_for_mps"),
+    (partial(fused_attention, 1, -3), "_cudnn_attention_forward"),
+    (partial(flex_attention, 1), "higher_order::flex_attention"),
+    (partial(fused_attention, 2, -3), "_cudnn_attention_backward"),
+    (partial(flex_attention, 2), "higher_order::flex_attention_backward"),
+    (partial(fused_attention, 1, -2), "_flash_attention_forward _efficient_attention_forward"),
+    (partial(fused_attention, 2, -2), "_flash_attention_backward _efficient_attention_backward"),
+    (partial(fused_attention, 1, -2), "torch_attn::_varlen_attn"),
+    (partial(fused_attention, 2, -2), "torch_attn::_varlen_attn_backward"),
 )
 
 
 def formula_of(name: str) -> Formula | None:
     passes = flops.flash_attention_passes(name)
-    return partial(attention.fused, passes, -2) if passes else FORMULAS.get(name)
+    return partial(fused_attention, passes, -2) if passes else FORMULAS.get(name)
 
 
 # Under inference_mode these arrive whole, where autograd would have split them into the above.

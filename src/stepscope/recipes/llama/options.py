@@ -98,7 +98,7 @@ def amount(text: str) -> float:
     return float(text)
 
 
-def rank_or_all(text: str) -> int | None:
+def _rank_or_all(text: str) -> int | None:
     return None if text == "all" else index(text)
 
 
@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("planted faults").add_argument
     add("--fault", choices=["input", "compute", "gc", "block"], help="what to slow down")
-    add("--fault-rank", type=rank_or_all, help="a rank, or all (the default)")
+    add("--fault-rank", type=_rank_or_all, help="a rank, or all (the default)")
     add("--fault-ms", type=amount, help="milliseconds a step (default: 50)")
     return parser
 

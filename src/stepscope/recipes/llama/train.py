@@ -22,7 +22,7 @@ LR_WARMUP_STEPS = 10
 
 
 @stepscope.region("loss")
-def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
+def _mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
@@ -36,7 +36,7 @@ class Accumulation:
         for number, part in enumerate(batch.chunk(self.count), start=1):
             # Replicas need only the sum. Shards reduce each pass, or gradients would stay whole.
             cast(FSDPModule, self.model).set_requires_all_reduce(number == self.count)
-            loss = mean_loss(self.model(part[:, :-1]), part[:, 1:]) / self.count
+            loss = _mean_loss(self.model(part[:, :-1]), part[:, 1:]) / self.count
             loss.backward()
             total += loss.detach()
         return total
@@ -63,7 +63,7 @@ class PipelinePasses:
             "interleaved": pipelining.ScheduleInterleaved1F1B,
         }
         own = stages if len(stages) > 1 else stages[0]
-        self.schedule = schedules[options.schedule](own, options.accumulate, loss_fn=mean_loss)
+        self.schedule = schedules[options.schedule](own, options.accumulate, loss_fn=_mean_loss)
 
     def run(self, batch: Tensor) -> Tensor:
         """Returns the mean loss on the last stage, and zero on the others."""

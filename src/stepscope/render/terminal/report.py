@@ -46,7 +46,7 @@ def report_view(
     shown = report.findings[:_FINDINGS]
     return in_sections(
         [Indented(plain(report.verdict, "bold"), lead=""), *failures(report), *headline(report)],
-        wall_time(report.goodput),
+        _wall_time(report.goodput),
         [*_breakdown(report), *_inside_compute(report)],
         _findings(report),
         history_lines(report, " ".join(f"{f.message} {f.evidence}" for f in shown)),
@@ -122,7 +122,7 @@ def _plan(report: Report) -> Iterator[RenderableType]:
         return
     now = duration(report.step_time_ms.mean)
     yield one_line(f"Plan, from {now} (each line includes the fixes above it)", "bold")
-    failed = len(report.findings) - len(other_findings(report))
+    failed = len(report.findings) - len(_other_findings(report))
     for step in report.plan:
         is_shown = step.finding is not None and step.finding < failed + _FINDINGS
         fix = f"see {(step.finding or 0) + 1 - failed}" if is_shown else step.fix
@@ -131,7 +131,7 @@ def _plan(report: Report) -> Iterator[RenderableType]:
 
 
 def _findings(report: Report) -> Iterator[RenderableType]:
-    findings, rank_count = other_findings(report), summarise(report).rank_count
+    findings, rank_count = _other_findings(report), summarise(report).rank_count
     for number, finding in enumerate(findings[:_FINDINGS], 1):
         title = finding.kind.replace("_", " ")
         if finding.saving_range_ms:
@@ -198,7 +198,7 @@ def failures(report: Report) -> Iterator[RenderableType]:
         yield Text()
 
 
-def other_findings(report: Report) -> list[Finding]:
+def _other_findings(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if finding.kind not in KINDS]
 
 
@@ -213,7 +213,7 @@ def _group(group: RankGroup) -> RenderableType:
     return Indented(plain(f"{who}: {', '.join(doing)}", "bold" if group.culprit else ""))
 
 
-def wall_time(goodput: Goodput | None) -> Iterator[RenderableType]:
+def _wall_time(goodput: Goodput | None) -> Iterator[RenderableType]:
     if not (goodput and goodput.is_notable):
         return
     title = f"Wall time {format_seconds(goodput.wall_s)}, {plural(goodput.restarts, 'restart')}"

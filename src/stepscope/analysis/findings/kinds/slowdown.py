@@ -78,7 +78,7 @@ class _Pair(NamedTuple):
         return _mean(self.after, column) - _mean(self.before, column)
 
 
-def look_closer(
+def _look_closer(
     loaded: LoadedJob, pattern: Pattern, since: int, until: int | None
 ) -> Closer | None:
     """Steps from `since` had the old pace, and those before `until` the new one."""
@@ -215,7 +215,7 @@ def find(loaded: LoadedJob) -> list[Finding]:
         starts = [each.from_step for each in shifts if each.attempt == pattern.attempt]
         since = max((step for step in starts if step < pattern.from_step), default=0)
         until = min((step for step in starts if step > pattern.from_step), default=None)
-        closer = look_closer(loaded, pattern, since, until) if pattern.part != "work" else None
+        closer = _look_closer(loaded, pattern, since, until) if pattern.part != "work" else None
         findings.append(_finding(job, pattern, closer))
     return findings
 

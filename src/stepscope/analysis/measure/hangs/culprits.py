@@ -23,7 +23,7 @@ class Mismatch(NamedTuple):
     usual: dict[int, Call]  # empty if nothing shows which side is right
 
 
-def find_mismatch(calls: OpenCalls) -> Mismatch | None:
+def _find_mismatch(calls: OpenCalls) -> Mismatch | None:
     """The earliest among the calls that are open, or are a rank's last: gloo fails on some."""
     ends = [call for found in calls.of_rank.values() for call in found]
     ends += [c for ring in calls.rings.values() for c in ring.calls[-1:] if c.state != "completed"]
@@ -69,7 +69,7 @@ def _unlike_totals(made: dict[int, Call], members: tuple[int, ...]) -> Mismatch 
     return Mismatch(odd, {rank: call for rank, call in made.items() if rank not in odd})
 
 
-def find_larger_call(calls: OpenCalls, aborted: set[int]) -> Mismatch | None:
+def _find_larger_call(calls: OpenCalls, aborted: set[int]) -> Mismatch | None:
     """gloo aborts a rank that is sent more than it expects, so that rank leaves no ring.
 
     If only one member is left, and it called with more than it always has, that one is to blame.
@@ -128,7 +128,7 @@ def blame(processes: Mapping[int, RankProcess], world_size: int) -> Culprits | N
     calls = OpenCalls(rings, world_size)
     waits = graph.find_waits(calls)
     aborted = {r for r, p in processes.items() if p.end and p.end.name == "SIGABRT" and not p.stall}
-    if mismatch := find_mismatch(calls) or find_larger_call(calls, aborted):
+    if mismatch := _find_mismatch(calls) or _find_larger_call(calls, aborted):
         return Culprits("mismatch", set(mismatch.odd), waits, calls, mismatch)
 
     stalled = {rank for rank, process in processes.items() if process.stall}

@@ -216,7 +216,7 @@ def _lasting_rise(readings: _MemorySeries, part: slice | None = None) -> _Rise |
 
 
 def _rise(numbers: Ints, levels: Ints) -> _Rise | None:
-    """FrameBatches of varying size also set records, but rarely and ever smaller."""
+    """Batches of varying size also set records, but rarely and ever smaller."""
     read = np.flatnonzero(levels)
     read = read[:: len(read) // _MOST_READINGS + 1]
     numbers, levels = numbers[read], levels[read]

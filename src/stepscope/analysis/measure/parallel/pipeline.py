@@ -90,7 +90,7 @@ class Schedule(NamedTuple):
         return np.asarray(np.max(free, axis=0))
 
 
-def recognise(directions: list[list[bool]], microbatches: int, chunks: int) -> Schedule | None:
+def _recognise(directions: list[list[bool]], microbatches: int, chunks: int) -> Schedule | None:
     """`directions` says for each stage which of its passes, in order, ran backward."""
     for name in (INTERLEAVED,) if chunks > 1 else (ONE_F_ONE_B, GPIPE):
         schedule = Schedule(name, len(directions), microbatches, chunks)
@@ -173,7 +173,7 @@ def _schedule(passes: pl.DataFrame, workers: PassTable) -> Schedule | None:
         list(Counter(map(tuple, own["kind"].to_list())).most_common(1)[0][0])
         for own in orders.sort("stage", "rank", "step").partition_by("stage")
     ]
-    return recognise(usual, workers.microbatches, passes["chunk"].n_unique())
+    return _recognise(usual, workers.microbatches, passes["chunk"].n_unique())
 
 
 def _idle(passes: pl.DataFrame, collectives: pl.DataFrame) -> pl.DataFrame:

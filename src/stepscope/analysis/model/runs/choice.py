@@ -55,7 +55,7 @@ class TrainingRun:
         if self.attempts:
             last = self.attempts[-1]
             return self.attempts[0].span[0], max(last.span[1], last.lead.made_ns)
-        return span_of(self.windows)
+        return _span_of(self.windows)
 
     @property
     def is_empty(self) -> bool:
@@ -106,8 +106,8 @@ def find_runs(windows: Sequence[Window], logs: Sequence[MeterLog]) -> list[Train
     places = {id(attempt): run.outdated for run in runs for attempt in run.attempts}
     places |= {id(attempt): run.windows for run in runs for attempt in counted(run.attempts)}
     for window in (each for each in windows if id(each) not in evaluating):
-        places.get(id(attempt_of(window, attempts)), strays).append(window)
-    runs += [TrainingRun(windows=each) for each in unmetered_runs(strays)]
+        places.get(id(_attempt_of(window, attempts)), strays).append(window)
+    runs += [TrainingRun(windows=each) for each in _unmetered_runs(strays)]
     order = {id(window): index for index, window in enumerate(windows)}
     for run in runs:
         run.windows.sort(key=lambda window: order[id(window)])
@@ -122,7 +122,7 @@ def _listing(runs: list[TrainingRun]) -> str:
     return "; ".join((["…"] if len(entries) > _MOST_LISTED else []) + entries[-_MOST_LISTED:])
 
 
-def attempt_of(window: Window, attempts: Sequence[Attempt]) -> Attempt | None:
+def _attempt_of(window: Window, attempts: Sequence[Attempt]) -> Attempt | None:
     """Returns the window's attempt, or None. With no clock to tell, the latest that fits."""
     near = [
         (window.identity.process not in attempt.pids, apart, -index)
@@ -132,7 +132,7 @@ def attempt_of(window: Window, attempts: Sequence[Attempt]) -> Attempt | None:
     return attempts[-min(near)[-1]] if near else None
 
 
-def unmetered_runs(windows: Sequence[Window]) -> list[list[Window]]:
+def _unmetered_runs(windows: Sequence[Window]) -> list[list[Window]]:
     """Sorts windows that no meter log accounts for."""
     by_rank: defaultdict[Hashable, list[list[Window]]] = defaultdict(list)
     for window in sorted(windows, key=lambda window: window.span):
@@ -167,7 +167,7 @@ def process_of(window: Window) -> tuple[str | None, int | None]:
     return window.identity.host_name, window.identity.process
 
 
-def span_of(windows: Sequence[Window]) -> Span:
+def _span_of(windows: Sequence[Window]) -> Span:
     return min(each.span[0] for each in windows), max(each.span[1] for each in windows)
 
 
@@ -211,7 +211,7 @@ def _distance(lead: list[Window], other: list[Window]) -> Distance | None:
     first, second = lead[0], other[0]
     if len({first.identity.world_size, second.identity.world_size} - {None}) > 1:
         return None
-    apart = gap(span_of(lead), span_of(other))
+    apart = gap(_span_of(lead), _span_of(other))
     one_host = first.identity.host_name == second.identity.host_name
     are_ranks = all(claimed_rank(w) is not None or len(w.collectives) for w in (first, second))
     one_process = first.identity.process and process_of(first) == process_of(second)
