@@ -131,7 +131,7 @@ def one_turn(path, labels, peer):
                 word.replace("{in}", str(path)).replace("{out}", f"{folder}/out")
                 for word in COMMANDS[label][0]
             ]
-            yield label, measure(command, folder if "cache" in label else "off")._replace(output="")
+            yield label, measure(command, folder if "cache" in label else "off", characters=0)
     if peer:
         with TemporaryDirectory() as folder:  # peers leave caches in and beside their input
             yield peer, PEERS[peer](Path(shutil.copy(path, folder)))

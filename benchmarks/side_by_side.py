@@ -28,8 +28,9 @@ class Measured(NamedTuple):
         return f"{self.seconds:.2f} s, {self.largest_mb:,.0f} MB ({self.summed_mb:,.0f} in all)"
 
 
-def measure(command, cache="off"):
-    """Runs a command that must succeed."""
+def measure(command, cache="off", characters=-1):
+    """Runs a command that must succeed. A child's peak memory starts from its parent's, so read
+    only a few `characters` of a large output."""
     environment = {**os.environ, "STEPSCOPE_CACHE": str(cache)}
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
         began, ended = time.perf_counter(), threading.Event()
@@ -45,7 +46,7 @@ def measure(command, cache="off"):
             sys.exit(f"{command[0]} failed:\n{errors.read()[-2000:]}")
         largest = usage.ru_maxrss * 1024 / 1e6
         summed, cpu_seconds = max(peaks.result(), largest), usage.ru_utime + usage.ru_stime
-        return Measured(seconds, largest, output.read(), summed, cpu_seconds)
+        return Measured(seconds, largest, output.read(characters), summed, cpu_seconds)
 
 
 def peak_memory(processes, ended):
