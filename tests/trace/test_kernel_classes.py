@@ -1,12 +1,15 @@
+import polars as pl
 import pytest
 from support.kernels import ADD, BF16_GEMM, FUSED_ADAM, SGEMM, SOFTMAX, busy
 from support.written import Written
 
+from stepscope.trace import columns
 from stepscope.trace.kernels.classes import (
     CLASSES,
-    arithmetic_of,
-    category_class,
-    kernel_class,
+    KERNEL_DTYPES,
+    category_classes,
+    kernel_classes,
+    kernel_dtypes,
     tensor_core_use,
 )
 from stepscope.trace.kernels.names import distinct_names, short_name
@@ -53,9 +56,16 @@ KNOWN = {
 }
 
 
+@pytest.fixture(params=[1000, 0], ids=["few", "many"])
+def column(request, monkeypatch):
+    """Makes a column of names. Many names are searched by another engine than a few."""
+    monkeypatch.setattr(columns, "_MANY_TEXTS", request.param)
+    return lambda *names: pl.Series(names, dtype=pl.Categorical)
+
+
 @pytest.mark.parametrize("wanted", KNOWN)
-def test_a_kernels_name_tells_its_class(wanted):
-    assert [name for name in KNOWN[wanted] if CLASSES[kernel_class(name)] != wanted] == []
+def test_a_kernels_name_tells_its_class(column, wanted):
+    assert {CLASSES[index] for index in kernel_classes(column(*KNOWN[wanted]))} == {wanted}
 
 
 @pytest.mark.parametrize(
@@ -68,18 +78,19 @@ def test_a_kernels_name_tells_its_class(wanted):
         ("void tensorTransformGeneric<int, true>(int)", "layout", None),
     ],
 )
-def test_less_usual_kernels_are_known_with_their_arithmetic(name, wanted, dtype):
-    assert (CLASSES[kernel_class(name)], arithmetic_of(name)) == (wanted, dtype)
+def test_less_usual_kernels_are_known_with_their_arithmetic(column, name, wanted, dtype):
+    assert CLASSES[kernel_classes(column(name))[0]] == wanted
+    assert KERNEL_DTYPES[kernel_dtypes(column(name))[0]] == dtype
 
 
-def test_xla_categories_tell_the_class():
-    found = map(category_class, ("convolution fusion", "loop fusion", "data formatting"))
+def test_xla_categories_tell_the_class(column):
+    found = category_classes(column("convolution fusion", "loop fusion", "data formatting"))
     assert [CLASSES[index] for index in found] == ["matmul", "elementwise", "layout"]
 
 
-def test_the_name_tells_whether_tensor_cores_are_used():
+def test_the_name_tells_whether_tensor_cores_are_used(column):
     names = (SGEMM, "cutlass_80_simt_sgemm_128x128_8x4_tn", BF16_GEMM, TENSILE, FLASH_3, "gemm")
-    assert [tensor_core_use(name) for name in names] == [-1, -1, 1, 1, 1, 0]
+    assert tensor_core_use(column(*names)).tolist() == [-1, -1, 1, 1, 1, 0]
 
 
 def test_the_operator_counts_for_more_than_the_name(tmp_path):

@@ -1,9 +1,10 @@
+import polars as pl
 import pytest
 
 from stepscope import UsageError
 from stepscope.common.text import format_ms, format_ranks, parse_ranks, parse_steps
 from stepscope.trace.kernels.names import short_name
-from stepscope.trace.vocabulary import is_communication
+from stepscope.trace.vocabulary import communicates
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from stepscope.trace.vocabulary import is_communication
     ],
 )
 def test_communication_kernels_are_known_by_name(name):
-    assert is_communication(name)
+    assert communicates(pl.Series([name]))[0]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_communication_kernels_are_known_by_name(name):
     ],
 )
 def test_compute_that_only_sounds_like_communication_is_compute(name):
-    assert not is_communication(name)
+    assert not communicates(pl.Series([name]))[0]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from stepscope.common.records.fit import GPUS_A_NODE, EstimatedTime
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.collectives import collective_rows
 from stepscope.trace.intervals import Ints
-from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, arithmetic_of, kernel_class
+from stepscope.trace.kernels.classes import KERNEL_DTYPES, kernel_dtypes, multiplies
 from stepscope.trace.nesting import innermost
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.vocabulary import GRAPH_LAUNCH
@@ -61,7 +61,7 @@ def _kernel_ns(trace: RankTrace, gpu: str) -> Floats:
     calls = follow(innermost(parents, np.isin(np.arange(len(host)), rows)), launches)
     operators = follow(innermost(parents, of_kind(host, "operator")), launches)
     names = device["name"].to_list()
-    is_heavy = np.array([CLASSES[kernel_class(name)] in ARITHMETIC_CLASSES for name in names])
+    is_heavy, dtypes = multiplies(device["name"]), kernel_dtypes(device["name"])
     is_kernel = device["bytes"].is_null().to_numpy()
     # The work is that of the call for a matmul's kernels, and of the innermost operator otherwise.
     owners = np.where(is_heavy & (calls >= 0), calls, operators)
@@ -78,7 +78,7 @@ def _kernel_ns(trace: RankTrace, gpu: str) -> Floats:
         elif "multi_tensor_apply" in name:  # the virtual GPU gave it the time of its bytes
             times[at] = recorded[at] / _STREAMING_SHARE
         elif inputs and cost and cost.family not in MEMORY_FAMILIES:
-            times[at] = rates.arithmetic_ns(name, inputs, cost) / sharers[at]
+            times[at] = rates.arithmetic_ns(KERNEL_DTYPES[dtypes[at]], inputs, cost) / sharers[at]
         elif owner >= 0:
             operator = host.row(owner, named=True)
             times[at] = rates.traffic_ns(name, operator, allocated[at]) / sharers[at]
@@ -122,8 +122,8 @@ class _Rates:
         share = _STREAMING_SHARE if _STREAMING.search(kernel) else _OTHER_SHARE
         return moved / (share * self._bytes_per_ns)
 
-    def arithmetic_ns(self, kernel: str, inputs: Inputs, cost: Cost) -> float:
-        dtype = arithmetic(inputs.dtype(cost.operand), arithmetic_of(kernel)) or "fp32"
+    def arithmetic_ns(self, of_kernel: str | None, inputs: Inputs, cost: Cost) -> float:
+        dtype = arithmetic(inputs.dtype(cost.operand), of_kernel) or "fp32"
         if dtype == "fp32" and cost.family == "convolution":
             dtype = "tf32"  # torch's default
         if not (peak := peaks.peak_flops(self._gpu, dtype)):

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 import polars as pl
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from stepscope.trace.intervals import Ints, Mask
 
 Row = dict[str, Any]  # one row of a table, by the columns that its schema declares
 _BLOCK_ROWS = 1 << 17
+_MANY_TEXTS = 1000  # Polars searches far faster than `re`, but takes long to compile a pattern
 
 
 def in_blocks(count: int) -> Iterator[slice]:
@@ -41,25 +44,47 @@ def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
 
 def per_name(names: pl.Series, value_of: Callable[[str], Any], dtype: DTypeLike) -> NDArray[Any]:
     """`value_of` each entry of a categorical column; zero for a null."""
-    codes = names.to_physical().to_numpy()
-    if names.null_count():  # then the codes come as floats, with NaN for a null
-        codes = np.nan_to_num(codes + 1).astype(np.uint32)
-    example = np.full(int(codes.max(initial=0)) + 1, -1, np.int32)
-    for rows in in_blocks(len(codes)):
-        example[codes[rows].astype(np.intp)] = np.arange(rows.start, rows.stop, dtype=np.int32)
-    present = np.flatnonzero(example >= 0)
+    return by_distinct(names, lambda texts: list(map(value_of, texts.to_list())), dtype)
+
+
+def by_distinct(
+    names: pl.Series, values_of: Callable[[pl.Series], ArrayLike], dtype: DTypeLike
+) -> NDArray[Any]:
+    """As `per_name`, with a function that gets all the distinct texts at once."""
+    codes = names.to_physical()
+    is_null = bool(codes.null_count())
+    numbers = ((codes + 1).fill_null(0) if is_null else codes).to_numpy()
+    example = np.full(int(numbers.max(initial=0)) + 1, -1, np.int32)
+    for rows in in_blocks(len(numbers)):
+        example[numbers[rows].astype(np.intp)] = np.arange(rows.start, rows.stop, dtype=np.int32)
+    present = np.flatnonzero(example >= 0)[is_null:]
     values = np.zeros(len(example), dtype)
-    values[present] = [0 if n is None else value_of(n) for n in names[example[present]].to_list()]
-    found = np.zeros(len(codes), dtype)
+    values[present] = values_of(names[example[present]])
+    found = np.zeros(len(numbers), dtype)
     if values.any():  # most patterns are found in no name
-        for rows in in_blocks(len(codes)):
-            found[rows] = values.take(codes[rows])
+        for rows in in_blocks(len(numbers)):
+            found[rows] = values.take(numbers[rows])
     return found
+
+
+def search(texts: pl.Series, pattern: re.Pattern[str]) -> Mask:
+    """The texts in which the pattern is found."""
+    if len(texts) > _MANY_TEXTS:
+        flags = "(?i)" if pattern.flags & re.IGNORECASE else ""
+        with suppress(pl.exceptions.ComputeError):  # it knows no lookaround
+            return texts.cast(pl.String).str.contains(flags + pattern.pattern).to_numpy()
+    return np.fromiter(map(_searcher(pattern), texts.to_list()), bool, len(texts))
+
+
+@lru_cache(maxsize=512)
+def _searcher(pattern: re.Pattern[str]) -> Callable[[str], object]:
+    """Remembers its answers, since every rank of a job has nearly the same names."""
+    return lru_cache(maxsize=2 * _MANY_TEXTS)(pattern.search)
 
 
 def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:
     """The rows in whose name the pattern is found."""
-    return per_name(table["name"], lambda name: pattern.search(name) is not None, bool)
+    return by_distinct(table["name"], lambda texts: search(texts, pattern), bool)
 
 
 def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:

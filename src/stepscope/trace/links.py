@@ -14,7 +14,7 @@ import polars as pl
 
 from stepscope.trace import vocabulary
 from stepscope.trace.beside import side_by_side
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name, rewrite
+from stepscope.trace.columns import by_distinct, follow, ints, named, of_kind, rewrite
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.nesting import find_parents, innermost_of, nesting_order, outermost
 from stepscope.trace.schema import DEVICE, HOST, WORK_KIND, Schema, Trace
@@ -179,7 +179,7 @@ def _work_kinds(
     host: pl.DataFrame, device: pl.DataFrame, extra: re.Pattern[str] | None
 ) -> pl.Series:
     kernels = (device["category"] == "kernel").fill_null(True).to_numpy()
-    known = per_name(device["name"], vocabulary.is_communication, bool)
+    known = by_distinct(device["name"], vocabulary.communicates, bool)
     if len(device) and (backends := named(host, vocabulary.BACKEND_OPERATOR)).any():
         by_backend = np.append(backends, False)[_launching_operators(host, device)]
         known |= by_backend & ~named(device, vocabulary.TORCH_KERNEL)

@@ -2,7 +2,12 @@
 
 import re
 
+import numpy as np
+import polars as pl
+
 from stepscope.common import markers
+from stepscope.trace.columns import search
+from stepscope.trace.intervals import Mask
 from stepscope.trace.kernels.names import function_name
 
 INPUT = re.compile(rf"^(enumerate\(DataLoader\)|{re.escape(markers.INPUT)}$|(?i:data[ _]?load))")
@@ -68,14 +73,16 @@ USER_FRAME = re.compile(
 
 _COMMUNICATION = re.compile(
     r"^(nccl|rccl|msccl|one_?ccl|[xhcm]ccl|ccl::|hcom_)|nccl(Dev|Sym\w*)?Kernel|(nv|roc|i)shmem"
-    r"|userbuffers_|cross_device_reduce"
-    r"|(deep_ep|dpsk::ep)::(?!layout).*(dispatch|combine|notify|barrier)(?!_layout)"
-    r"|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all",
+    r"|userbuffers_|cross_device_reduce|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all",
     re.IGNORECASE,
+)
+_EXPERTS_EXCHANGE = re.compile(
+    r"(deep_ep|dpsk::ep)::(?!layout).*(dispatch|combine|notify|barrier)(?!_layout)", re.IGNORECASE
 )
 
 
-def is_communication(kernel: str) -> bool:
-    # Inductor names a kernel after the operators that it fused, collectives among them.
-    name = function_name(kernel)
-    return not name.startswith("triton_") and _COMMUNICATION.search(name) is not None
+def communicates(kernels: pl.Series) -> Mask:
+    """Inductor names a kernel after the operators that it fused, collectives among them."""
+    names = pl.Series(list(map(function_name, kernels.to_list())), dtype=pl.String)
+    found = search(names, _COMMUNICATION) | search(names, _EXPERTS_EXCHANGE)
+    return np.asarray(found & ~names.str.starts_with("triton_").to_numpy())

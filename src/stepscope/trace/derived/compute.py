@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name, take
+from stepscope.trace.columns import by_distinct, follow, ints, named, of_kind, search, take
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
 from stepscope.trace.kernels import classes as rules
-from stepscope.trace.kernels.names import demangled
+from stepscope.trace.kernels.names import all_demangled
 from stepscope.trace.nesting import find_parents
 from stepscope.trace.schema import Identity, Trace
 
@@ -19,7 +19,7 @@ _OPTIMIZER_RANGE = re.compile(
     r"^Optimizer\.step#|(?i:^\W*(opt|optim|optimizer|adamw?)([ _.-]?(step|update|pass))?[\W\d_]*$)"
 )
 _FOREACH = re.compile(r"multi_tensor_apply_kernel(?!.*(Copy|LpNorm))")
-_SQUARE_ROOT = re.compile(r"(?<!r)sqrt_kernel")
+_SQUARE_ROOT = re.compile(r"(^|[^r])sqrt_kernel")
 _MANY_TENSORS = 8
 _MOST_HOPS = 6  # from a launch up to its operator
 _OPTIMIZER, _LAYOUT, _MATMUL = map(rules.CLASSES.index, ("optimizer", "layout", "matmul"))
@@ -53,10 +53,10 @@ class ComputeWork:
 
     def named(self, pattern: re.Pattern[str]) -> Mask:
         """The work in whose own demangled name the pattern is found."""
-        return per_name(self.name, lambda name: bool(pattern.search(demangled(name))), bool)
+        return by_distinct(self.name, lambda names: search(all_demangled(names), pattern), bool)
 
     def of_operator(self, pattern: re.Pattern[str]) -> Mask:
-        return per_name(self.operator_name, lambda name: bool(pattern.search(name)), bool)
+        return by_distinct(self.operator_name, partial(search, pattern=pattern), bool)
 
     def issued_in(self, pattern: re.Pattern[str]) -> Mask:
         """The work that was launched while a host event of such a name was open."""
@@ -66,7 +66,7 @@ class ComputeWork:
 def compute_work(trace: Trace, thread: int | None, computing: Intervals) -> ComputeWork:
     """`thread` and `computing`, the breakdown's part, are needed where there is no device."""
     host = trace.host
-    known = per_name(host["name"], rules.operator_class, np.int8)
+    known = rules.operator_classes(host["name"])
     updating = optimizer_time(host)
     make = partial(ComputeWork, trace.identity, host, len(trace.device) > 0)
     if trace.device.is_empty():
@@ -85,8 +85,8 @@ def compute_work(trace: Trace, thread: int | None, computing: Intervals) -> Comp
     calls = ints(work, "launch")
     operators = _known_operators(host, known, calls)
     classes = np.append(known, 0)[operators].astype(np.int64)
-    for column, rule in (("category", rules.category_class), ("name", rules.kernel_class)):
-        classes = np.where(classes > 0, classes, per_name(work[column], rule, np.int8))
+    for column, rule in (("category", rules.category_classes), ("name", rules.kernel_classes)):
+        classes[classes == 0] = rule(work[column].filter(classes == 0))
     classes[named(work, rules.TRANSPOSE)] = _LAYOUT
     if updating.total:  # a matmul stays one, as in Muon or Shampoo
         updates = updating.holds(follow(ints(host, "start"), calls, -NEVER))

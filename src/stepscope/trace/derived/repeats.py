@@ -14,7 +14,7 @@ from stepscope.trace.vocabulary import BACKWARD_NODE, DEVICE_SYNCHRONIZE
 # A model's layers repeat too. A step is longer than a layer, or holds what no layer does.
 _LONGER_THAN_A_LAYER = 100  # kernels
 _ONCE_A_STEP = re.compile(
-    r"multi_tensor_apply|(?<!h)adam|loss|Criterion|cross_entropy", re.IGNORECASE
+    r"multi_tensor_apply|(^|[^h])adam|loss|Criterion|cross_entropy", re.IGNORECASE
 )
 _DRAINING = re.compile(rf"{DEVICE_SYNCHRONIZE.pattern}|block_until_ready")
 _SLACK = 0.05  # by which the steps' numbers of kernels may differ

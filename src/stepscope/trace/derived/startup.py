@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name
+from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
-from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, kernel_class
+from stepscope.trace.kernels.classes import multiplies
 from stepscope.trace.links import called_operators, launch_times
 from stepscope.trace.schema import Trace
 
@@ -118,10 +118,7 @@ def _initialising(trace: Trace, rows: Ints, long: pl.DataFrame, has_steps: bool)
     if has_steps or not slow.any():
         return time
     # So is all that comes before the first matmul, such as making and uploading the model.
-    multiplies = per_name(
-        device["name"], lambda n: CLASSES[kernel_class(n)] in ARITHMETIC_CLASSES, bool
-    )
-    first = launch_times(trace, "start", NEVER)[multiplies].min(initial=NEVER)
+    first = launch_times(trace, "start", NEVER)[multiplies(device["name"])].min(initial=NEVER)
     is_cold = first < NEVER and (starts[slow] < first).any()
     ready = max(ends[starting].max(initial=-NEVER), first if is_cold else -NEVER)
     return time | Intervals.of([ints(host, "start").min()], [ready])

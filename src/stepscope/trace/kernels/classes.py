@@ -4,10 +4,15 @@ Of the patterns in a table, the first that is found holds.
 """
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-from stepscope.trace.kernels.names import demangled, short_name
+import numpy as np
+import polars as pl
+
+from stepscope.trace.columns import by_distinct, search
+from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.kernels.names import all_demangled, all_short
 
 CLASSES = (
     "other",
@@ -22,6 +27,8 @@ CLASSES = (
     "optimizer",
 )
 ARITHMETIC_CLASSES = ("matmul", "attention", "convolution")
+# Of a call's several kernels, the one that is last here tells its arithmetic.
+KERNEL_DTYPES = (None, "fp32", "fp64", "tf32", "fp16", "bf16", "fp8")
 
 POINTWISE = (
     "abs|add|addcdiv|addcmul|bernoulli|bitwise_\\w+|ceil|clamp(_m..)?|copy|cos|div|elu|eq|erf|exp"
@@ -55,7 +62,7 @@ _KERNELS = (
     ("attention", r"^triton_tem_.*(attention|sdpa)|^triton_flex"),
     ("convolution", r"^triton_tem_.*conv"),
     ("matmul", r"^triton_(tem|b?mm)"),
-    ("optimizer", r"^triton_for_|(?<!h)adam|fused_?sgd|sgdfunctor|lamb(stage|_)|kOptimizer"),
+    ("optimizer", r"^triton_for_|(^|[^h])adam|fused_?sgd|sgdfunctor|lamb(stage|_)|kOptimizer"),
     ("normalization", r"^triton_(red|per)_.*(norm|softmax|rsqrt)"),
     ("reduction", r"^triton_(red|per|spl)_"),
     ("elementwise", r"^triton_poi_|rotary|rope(?!rt)|act_and_mul"),
@@ -111,47 +118,66 @@ _ON_TENSOR_CORES = re.compile(
 )
 
 
+Rules = list[tuple[int, re.Pattern[str]]]
+
+
 def _compiled(
-    rules: Iterable[tuple[str, str]], form: str = "{}"
-) -> list[tuple[int, re.Pattern[str]]]:
-    return [(CLASSES.index(name), re.compile(form.format(rule), re.I)) for name, rule in rules]
+    rules: Iterable[tuple[str, str]], values: Sequence[object], form: str = "{}"
+) -> Rules:
+    return [(values.index(name), re.compile(form.format(rule), re.I)) for name, rule in rules]
 
 
-_ATEN_RULES = _compiled(_ATEN, r"^aten::({})(_backward(_data)?)?_?$")
-_KERNEL_RULES, _CATEGORY_RULES = _compiled(_KERNELS), _compiled(_CATEGORIES)
-_TEMPLATE_RULES = _compiled(_TEMPLATES)
-_DTYPE_RULES = [(dtype, re.compile(rule, re.IGNORECASE)) for dtype, rule in _DTYPES]
+_ATEN_RULES = _compiled(_ATEN, CLASSES, r"^aten::({})(_backward(_data)?)?_?$")
+_KERNEL_RULES, _CATEGORY_RULES = _compiled(_KERNELS, CLASSES), _compiled(_CATEGORIES, CLASSES)
+_TEMPLATE_RULES, _DTYPE_RULES = _compiled(_TEMPLATES, CLASSES), _compiled(_DTYPES, KERNEL_DTYPES)
 
 
-def _first(rules: list[tuple[int, re.Pattern[str]]], name: str) -> int:
-    return next((index for index, pattern in rules if pattern.search(name)), 0)
+def _first(rules: Rules, texts: pl.Series) -> Ints:
+    """Returns for each text the value of the first rule that is found in it, or 0."""
+    values = np.zeros(len(texts), np.int64)
+    for value, pattern in rules:
+        rows = np.flatnonzero(values == 0)
+        values[rows[search(texts[rows], pattern)]] = value
+    return values
 
 
-def operator_class(name: str) -> int:
-    """An index into CLASSES, as from the two functions below; 0 for what no rule knows."""
-    return _first(_ATEN_RULES, name) if name.startswith("aten::") else 0
+def operator_classes(names: pl.Series) -> Ints:
+    """Indices into CLASSES, as from the two functions below; 0 for what no rule knows."""
+    return by_distinct(names, partial(_first, _ATEN_RULES), np.int8)
 
 
-@lru_cache(maxsize=16384)
-def kernel_class(name: str) -> int:
-    return _first(_KERNEL_RULES, short_name(name)) or _first(_TEMPLATE_RULES, demangled(name))
+def category_classes(categories: pl.Series) -> Ints:
+    return by_distinct(categories, partial(_first, _CATEGORY_RULES), np.int8)
 
 
-def category_class(category: str) -> int:
-    return _first(_CATEGORY_RULES, category)
+def kernel_classes(kernels: pl.Series) -> Ints:
+    def classes(names: pl.Series) -> Ints:
+        found = _first(_KERNEL_RULES, all_short(names))
+        found[found == 0] = _first(_TEMPLATE_RULES, all_demangled(names.filter(found == 0)))
+        return found
+
+    return by_distinct(kernels, classes, np.int8)
 
 
-@lru_cache(maxsize=16384)
-def tensor_core_use(kernel: str) -> int:
-    """Returns 1 if a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
-    if _OFF_TENSOR_CORES.search(short_name(kernel)):
-        return -1
-    return int(bool(_ON_TENSOR_CORES.search(demangled(kernel))))
+def multiplies(kernels: pl.Series) -> Mask:
+    """The kernels whose names are those of a matmul, a convolution or attention."""
+    return np.isin(kernel_classes(kernels), list(map(CLASSES.index, ARITHMETIC_CLASSES)))
 
 
-@lru_cache(maxsize=16384)
-def arithmetic_of(kernel: str) -> str | None:
-    """The dtype in which a matmul's or a convolution's kernel multiplies, if its name says."""
-    if TRANSPOSE.search(kernel):
-        return None
-    return next((dtype for dtype, rule in _DTYPE_RULES if rule.search(demangled(kernel))), None)
+def tensor_core_use(kernels: pl.Series) -> Ints:
+    """Returns 1 where a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
+
+    def uses(names: pl.Series) -> Ints:
+        is_off = search(all_short(names), _OFF_TENSOR_CORES)
+        return np.where(is_off, -1, search(all_demangled(names), _ON_TENSOR_CORES))
+
+    return by_distinct(kernels, uses, np.int8)
+
+
+def kernel_dtypes(kernels: pl.Series) -> Ints:
+    """Indices into KERNEL_DTYPES: in what a matmul's or a convolution's kernel multiplies."""
+
+    def dtypes(names: pl.Series) -> Ints:
+        return _first(_DTYPE_RULES, all_demangled(names)) * ~search(names, TRANSPOSE)
+
+    return by_distinct(kernels, dtypes, np.int64)

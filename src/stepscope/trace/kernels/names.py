@@ -4,11 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import filterfalse
 
+import polars as pl
 import pycxxfilt
 
 _BRACKETS = re.compile(r"<[^<>]*>")
-_FUNCTOR = re.compile(r"\w*(?:Functor\w*|_kernel_(?:cuda|impl)|_kernel|Ops?)\b|cutlass_\w+")
+_PLAIN_KERNEL = re.compile(r"void ([\w:]+)[<(]")
+_FUNCTOR = re.compile(r"\b\w*(?:Functor\w*|_kernel_(?:cuda|impl)|_kernel|Ops?)\b|cutlass_\w+")
 _WRAPPER = re.compile(r"gpu_kernel|elementwise_kernel|^(Binary|[AB]?Unary)Functor$|^ReduceOp$")
 # These only launch their first template argument.
 _LAUNCHER = re.compile(r"(device_kernel|[kK]ernel2?|kentry)$")
@@ -18,9 +21,10 @@ _PART = re.compile(r"[^\W_]+")
 _LONGEST_MANGLED = 20_000  # characters
 _LONGEST_SHORT = 60
 _MOST_WORDS = 3
+_MOST_KEPT = 1 << 17  # names
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=_MOST_KEPT)
 def demangled(name: str) -> str:
     if not name.startswith("_Z") or len(name) > _LONGEST_MANGLED:
         return name
@@ -30,10 +34,11 @@ def demangled(name: str) -> str:
         return name
 
 
-@lru_cache(maxsize=16384)
 def function_name(kernel: str) -> str:
     """A C++ signature without its return type, template arguments and parameters."""
     name = demangled(kernel).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    if plain := _PLAIN_KERNEL.match(name):
+        return plain[1]
     for _ in range(64):
         name, count = _BRACKETS.subn("", name)
         if not count:
@@ -41,7 +46,7 @@ def function_name(kernel: str) -> str:
     return name.partition("(")[0].strip().rpartition(" ")[2]
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=_MOST_KEPT)
 def short_name(kernel: str) -> str:
     """The function, and the functor or kernel type that tells a generic one apart."""
     name = demangled(kernel).removesuffix(".kd")
@@ -50,12 +55,25 @@ def short_name(kernel: str) -> str:
     function = function_name(name).rpartition("::")[2]
     if not function:
         return name
-    found = re.search(rf"\b{re.escape(function)}<(.*)", name)
-    arguments = found[1] if found else ""
+    arguments = name.partition(f"{function}<")[2]
     if _LAUNCHER.match(function) and (launched := _FIRST_TYPE.search(arguments)):
         return launched[1] if launched[1].startswith("cutlass") else f"{function}<{launched[1]}>"
-    functor = next((f for f in _FUNCTOR.findall(arguments) if not _WRAPPER.search(f)), None)
+    functors = (found[0] for found in _FUNCTOR.finditer(arguments))
+    functor = next(filterfalse(_WRAPPER.search, functors), None)
     return f"{function}<{functor}>" if functor else function
+
+
+def all_demangled(kernels: pl.Series) -> pl.Series:
+    is_mangled = kernels.cast(pl.String).str.starts_with("_Z").any()
+    return (
+        pl.Series(list(map(demangled, kernels.to_list())), dtype=pl.String)
+        if is_mangled
+        else kernels
+    )
+
+
+def all_short(kernels: pl.Series) -> pl.Series:
+    return pl.Series(list(map(short_name, kernels.to_list())), dtype=pl.String)
 
 
 def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
@@ -67,9 +85,10 @@ def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
     for short, members in alike.items():
         # A type tells more than a number does.
         word = _PART if short.endswith("…") else _WORD
-        texts = {member: demangled(member).removeprefix("void ") for member in members}
+        compared = members if members[1:] else []
+        texts = {member: demangled(member).removeprefix("void ") for member in compared}
         words = {m: sorted(word.findall(text), key=_is_number) for m, text in texts.items()}
-        for member, telling in _telling_words(words, _MOST_WORDS).items():
+        for member, telling in (_telling_words(words, _MOST_WORDS) or {members[0]: []}).items():
             name = f"{short} [{', '.join(telling)}]" if telling else short
             taken[name] += 1
             names[member] = name if taken[name] == 1 else f"{name} #{taken[name]}"

@@ -185,7 +185,7 @@ def _fix(kind: str, variant: str, ranges: list[Place], job: Job) -> Fix:
         )
     if setup.generating:  # generate() bypasses the wrapper that torch.compile(model) returns
         return STATIC_CACHE
-    if setup.has_no_model and job.has_device:
+    if not setup.has_model and job.has_device:
         return WHOLE_TENSORS
     return Fix(
         "compile",

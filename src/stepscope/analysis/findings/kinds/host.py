@@ -162,7 +162,7 @@ def _for_launches(setup: Setup) -> Fix:
         )
     if setup.generating and not setup.compiled:
         return STATIC_CACHE
-    if setup.has_no_model and not setup.compiled:
+    if not setup.has_model and not setup.compiled:
         return WHOLE_TENSORS
     if setup.sharded:  # parameters that are gathered anew have no fixed address, as graphs need
         return _for_python(setup)

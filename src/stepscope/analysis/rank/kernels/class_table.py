@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from stepscope.trace.columns import in_categories, ints, per_name
+from stepscope.trace.columns import in_categories, ints
 from stepscope.trace.intervals import Ints
 from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, tensor_core_use
 from stepscope.trace.links import called_operators
@@ -14,8 +14,8 @@ _KNOWN_SHARE = 0.8  # of a class's time, for its use of tensor cores to be given
 
 def of_trace(trace: RankTrace) -> pl.DataFrame:
     work = trace.compute
-    use = per_name(work.name, tensor_core_use, np.int8) * work.on_device
-    use *= work.of_class(*ARITHMETIC_CLASSES)
+    use, is_arithmetic = np.zeros(len(work.ns), np.int8), work.of_class(*ARITHMETIC_CLASSES)
+    use[is_arithmetic] = tensor_core_use(work.name.filter(is_arithmetic)) * work.on_device
     opaque = in_categories(trace.device, "graph")[work.row] if work.on_device else False
     sums = {"ns": 1, "on_cores_ns": use > 0, "off_cores_ns": use < 0, "in_graphs_ns": opaque}
     kept = ~trace.steps.paused.holds(work.issued)

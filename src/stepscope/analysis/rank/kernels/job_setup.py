@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from stepscope.trace.columns import ints
-from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, kernel_class
+from stepscope.trace.columns import ints, search
+from stepscope.trace.kernels.classes import multiplies
 from stepscope.trace.schema import RUNTIME_WORK, Trace
 
 COMPILED_REGION = re.compile(
@@ -60,21 +60,16 @@ class Setup:
     loads_in_process: bool = False  # through a DataLoader with no workers
     loads_in_workers: bool = False
     trains: bool = False
-    multiplies: bool = False  # some kernel is a matmul, a convolution or attention
-
-    @property
-    def has_no_model(self) -> bool:
-        return not (self.multiplies or self.trains)
+    has_model: bool = False  # it trains, or some kernel is a matmul, a convolution or attention
 
     @classmethod
     def of(cls, trace: Trace) -> Self:
         names = pl.concat([trace.host["name"].unique(), trace.device["name"].unique()])
-        texts = names.drop_nulls().to_list()
-        signs = {key: any(map(sign.search, texts)) for key, sign in _SIGNS.items()}
+        texts = names.drop_nulls().cast(pl.String)
+        signs = {key: bool(search(texts, sign).any()) for key, sign in _SIGNS.items()}
         of_xla = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
         signs["xla"] |= bool(trace.device.select(of_xla.any()).item())
-        kernels = trace.device["name"].unique().drop_nulls()
-        signs["multiplies"] = any(CLASSES[kernel_class(k)] in ARITHMETIC_CLASSES for k in kernels)
+        signs["has_model"] = signs["trains"] or bool(multiplies(trace.device["name"]).any())
         return cls(**signs, accumulates=_ACCUMULATE in texts and _accumulates(trace))
 
     @classmethod

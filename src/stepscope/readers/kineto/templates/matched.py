@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +13,8 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from stepscope.readers.kineto.batches import Coded, Values, as_texts
-from stepscope.readers.kineto.events import UNDECODABLE, Event
+from stepscope.readers.kineto.builders import SEPARATOR, to_nanoseconds
+from stepscope.readers.kineto.events import NO_NUMBER, UNDECODABLE, Event
 from stepscope.readers.kineto.templates import slices
 from stepscope.readers.kineto.templates.template import (
     ABSENT,
@@ -78,27 +80,44 @@ class Matched:
 
     def numbers(self, field: str) -> Values:
         places = self._places(field)
-        forms, default = set(places["form"].tolist()), attrgetter(field)(_BLANK)
+        forms = set(places["form"].tolist())
         if forms == {ABSENT}:
-            return np.full(len(self), default)
+            return np.full(len(self), attrgetter(field)(_BLANK))
         is_exact = field == "dur" and places["whole"].max() <= _EXACT_WHOLE
-        if forms & {CONSTANT, OTHER} or (places["decimals"].any() and not is_exact):
+        given = self._constants(field)
+        are_numbers = set(map(type, given)) <= {int, float if is_exact else int}
+        are_small = are_numbers and all(-NO_NUMBER > number >= NO_NUMBER for number in given)
+        if OTHER in forms or not are_small or (places["decimals"].any() and not is_exact):
             return self._values(field)
         whole, decimals = self._numbers(places)
         numbers = whole if decimals is None else (whole * _SCALE + decimals) / _SCALE
         if NEGATIVE in forms:
             numbers = np.where((places["form"] == NEGATIVE).take(self.codes), -numbers, numbers)
-        if ABSENT in forms:
-            numbers = np.where((places["form"] == ABSENT).take(self.codes), default, numbers)
-        return numbers
+        return self._filled(numbers, places, np.array(given))
 
     def times(self) -> list[Raw] | Ints:
-        places = self._places("ts")
-        if (places["form"] == NUMBER).all() and places["decimals"].max() <= 3:
+        places, texts = self._places("ts"), self._constants("ts")
+        constants = to_nanoseconds(SEPARATOR.join(texts or [b"0"]))[: len(texts)]
+        if places["form"].max() <= NUMBER and places["decimals"].max() <= 3:
             whole, decimals = self._numbers(places)
-            if whole.max() <= _MOST_MICROSECONDS:
-                return whole * 1000 + (0 if decimals is None else decimals // (_SCALE // 1000))
+            if whole.max() <= _MOST_MICROSECONDS and not constants.has_nulls():
+                times = whole * 1000 + (0 if decimals is None else decimals // (_SCALE // 1000))
+                return self._filled(times, places, constants.to_numpy())
         return self._values("ts")
+
+    def _constants(self, field: str) -> list[Any]:
+        """The values that the examples give for all their events."""
+        is_constant = (self._places(field)["form"] <= CONSTANT).tolist()
+        return list(map(attrgetter(field), compress(self.examples, is_constant)))
+
+    def _filled(
+        self, numbers: NDArray[Any], places: NDArray[Any], constants: NDArray[Any]
+    ) -> NDArray[Any]:
+        if not len(constants):
+            return numbers
+        is_constant = places["form"] <= CONSTANT
+        by_template = constants.take(np.cumsum(is_constant) - 1)
+        return np.where(is_constant.take(self.codes), by_template.take(self.codes), numbers)
 
     def _places(self, field: str) -> NDArray[Any]:
         return self.places[:, FIELDS[field]]
@@ -112,7 +131,7 @@ class Matched:
         return [distinct[code] for code in codes.tolist()]
 
     def _coded(self, field: str) -> Coded:
-        """A value with no digit is the example's. Of the others, each distinct one is decoded."""
+        """A constant is the example's. Of the others, each distinct one is decoded."""
         places, values = self._places(field), list(map(attrgetter(field), self.examples))
         rows = np.flatnonzero((places["form"] > CONSTANT).take(self.codes))
         if not len(rows):

@@ -1,14 +1,23 @@
 """Finds the events in a stretch of text, and the template of each."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from stepscope.readers.kineto.templates import slices
 from stepscope.readers.kineto.templates.matched import Matched
 from stepscope.readers.kineto.templates.slices import MARGIN, WORD, Bytes
-from stepscope.readers.kineto.templates.template import COMMA, PLACE, Template, template_of
+from stepscope.readers.kineto.templates.template import (
+    COMMA,
+    PLACE,
+    Template,
+    single_event,
+    template_of,
+)
 from stepscope.trace.intervals import Ints
 
 MOST_TEMPLATES = 50_000  # real traces have a few thousand; past this, they save no time
+FEWEST_EVENTS = 6  # of a template in one chunk, for it to be worth learning
 _NINES = np.full(1 << 14, 9, np.uint8)  # NumPy is several times slower with a scalar
 
 
@@ -42,11 +51,22 @@ class Matcher:
         np.maximum(lines, _NINES, out=lines)  # all digits alike
         hashes = slices.hashes(masked, bounds)
         rows, codes = slices.factorised(hashes)
-        keys = hashes[rows].tolist()
-        for key, row in zip(keys, rows.tolist(), strict=True):
-            if key not in self._templates:
-                self._templates[key] = template_of(text[bounds[row] : bounds[row + 1]].tobytes())
-        return [self._templates[key] for key in keys], codes
+        is_new = np.array([key not in self._templates for key in hashes[rows].tolist()])
+        is_rare = is_new & (np.bincount(codes) < FEWEST_EVENTS)
+
+        def events(rows: Ints) -> Iterator[bytes]:
+            edges = map(slice, bounds[rows].tolist(), bounds[rows + 1].tolist())
+            return map(bytes, map(text.data.__getitem__, edges))
+
+        learnt = rows[is_new & ~is_rare]
+        self._templates.update(
+            zip(hashes[learnt].tolist(), map(template_of, events(learnt)), strict=True)
+        )
+        templates = [self._templates[key] for key in hashes[rows[~is_rare]].tolist()]
+        singles = np.flatnonzero(is_rare.take(codes))
+        codes = (np.cumsum(~is_rare) - 1).take(codes)
+        codes[singles] = len(templates) + np.arange(len(singles))
+        return [*templates, *map(single_event, events(singles))], codes
 
     def _bounds(self, text: Bytes, comma: bytes) -> Ints:
         """Wherever the first comma recurs between braces. A wrong guess fails to decode."""

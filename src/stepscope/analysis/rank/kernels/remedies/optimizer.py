@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.analysis.rank.kernels.remedies.remedy import Remedy, all_but_every
 from stepscope.trace.derived.compute import ComputeWork
 
-_FUSED = re.compile(r"(?<!h)adam|sgd|adagrad|lamb(stage|_)|kOptimizer|^triton_", re.IGNORECASE)
+_FUSED = re.compile(r"(^|[^h])adam|sgd|adagrad|lamb(stage|_)|kOptimizer|^triton_", re.IGNORECASE)
 _SQUARE_ROOT = re.compile("sqrt", re.IGNORECASE)
 _DECAY = re.compile(r"mul_?$|MulFunctor|multiplies")
 _FOREACH = re.compile("multi_tensor_apply|_foreach_")

@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 
 from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
 from stepscope.common import peaks
-from stepscope.trace.columns import per_name
 from stepscope.trace.derived.compute import ComputeWork, optimizer_time
 from stepscope.trace.intervals import Mask
-from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, arithmetic_of
+from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, KERNEL_DTYPES, kernel_dtypes
 
 # Each is found in the name of such a device, or else in those of cuBLAS's kernels for it.
 _NO_TENSOR_CORES = re.compile(r"\b(P100|P40?|K80|M60|GTX|TITAN Xp?)\b|^(maxwell|pascal|kepler)_")
@@ -34,9 +33,10 @@ def use_tensor_cores(work: ComputeWork) -> Remedy | None:
     convolutions, attention = work.of_class("convolution"), work.of_class("attention")
     arithmetic = work.of_class(*ARITHMETIC_CLASSES) & ~work.named(_MATRIX_VECTOR)
 
+    recorded = kernel_dtypes(work.name) * arithmetic
+
     def runs_in(*dtypes: str) -> Mask:
-        found = per_name(work.name, lambda name: arithmetic_of(name) in dtypes, bool)
-        return np.asarray(arithmetic & found)
+        return np.isin(recorded, list(map(KERNEL_DTYPES.index, dtypes)))
 
     def saved(chosen: Mask, speedups: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.asarray(np.maximum(work.ns - _FIXED_NS, 0) * (1 - 1 / speedups) * chosen)

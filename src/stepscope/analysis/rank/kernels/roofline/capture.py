@@ -15,15 +15,14 @@ from stepscope.analysis.rank.kernels.roofline.costs import (
 from stepscope.analysis.rank.kernels.roofline.inputs import (
     ALIGNED_KERNEL,
     ITEM_BYTES,
-    KERNEL_DTYPES,
     Inputs,
     arithmetic,
-    kernel_dtype,
 )
 from stepscope.common import peaks
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import Row, follow, ints, named, of_kind, per_name
 from stepscope.trace.intervals import Intervals, Ints, Mask
+from stepscope.trace.kernels.classes import KERNEL_DTYPES, kernel_dtypes
 from stepscope.trace.nesting import find_parents, innermost, outermost, sum_into
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import Schema, conform
@@ -190,7 +189,7 @@ def _timed_on_device(trace: RankTrace, calls: pl.DataFrame, rows: Ints) -> tuple
 def _kernels_by_call(work: pl.DataFrame, call_count: int) -> pl.DataFrame:
     owners, times = ints(work, "owner"), ints(work, "ns")
     dtypes = np.zeros(call_count, np.int64)
-    np.maximum.at(dtypes, owners, per_name(work["name"], kernel_dtype, np.int64))
+    np.maximum.at(dtypes, owners, kernel_dtypes(work["name"]))
     return pl.DataFrame(
         {
             "ns": sum_into(owners, times, call_count),

@@ -6,8 +6,6 @@ from typing import Any, Self
 
 import msgspec
 
-from stepscope.trace.kernels.classes import arithmetic_of
-
 Shape = tuple[int, ...]
 
 ITEM_BYTES = {"fp64": 8, "fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
@@ -19,8 +17,6 @@ _DTYPES = {
     "c10::Half": "fp16",
     "signed char": "int8",
 }
-# Of a call's several kernels, the one that is last here tells its arithmetic.
-KERNEL_DTYPES = (None, "fp32", "fp64", "tf32", "fp16", "bf16", "fp8")
 # An odd size does no harm on an axis that is not contiguous, and then these are chosen.
 ALIGNED_KERNEL = re.compile(r"align(8|16)|ldg8|nvjet|sm(9|1\d)\d_xmma")
 _MOST_AXES = 8
@@ -57,10 +53,6 @@ class Inputs:
     def dtype(self, index: int) -> str | None:
         name = str(self.dtypes[index]) if index < len(self.dtypes) else ""
         return "fp8" if name.startswith("c10::Float8") else _DTYPES.get(name, name or None)
-
-
-def kernel_dtype(name: str) -> int:
-    return KERNEL_DTYPES.index(arithmetic_of(name))
 
 
 def arithmetic(recorded: str | None, of_kernels: str | None) -> str | None:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from stepscope.analysis.rank.kernels.roofline.capture import add_up
 from stepscope.analysis.rank.kernels.roofline.costs import MEMORY_FAMILIES
 from stepscope.common import peaks
-from stepscope.trace.kernels.classes import CLASSES, category_class
+from stepscope.trace.kernels.classes import CLASSES, category_classes
 
 _ABOVE_PEAK = 1.1  # boosted clocks allow a little more than the data sheet
 _NEGLIGIBLE_SHARE = 0.01  # of the FLOPs, for a dtype with no known peak
@@ -85,9 +85,8 @@ def memory_bound_share(parts: pl.DataFrame) -> float | None:
     """Returns the share of matmul-like time that its shapes leave limited by memory."""
     if parts.is_empty():
         return None
-    of_xla = [
-        f for f in parts["family"].drop_nulls().unique() if CLASSES[category_class(f)] == "matmul"
-    ]
+    families = parts["family"].drop_nulls().unique().cast(pl.Categorical)
+    of_xla = families.filter(category_classes(families) == CLASSES.index("matmul")).to_list()
     is_heavy = pl.col("family").is_in([*of_xla, "matmul", "grouped", "attention"])
     rows = with_peaks(parts.filter(is_heavy)).drop_nulls(["peak", "bandwidth", "bytes", "ns"])
     starved = rows.filter(pl.col("bytes") / pl.col("bandwidth") > pl.col("flops") / pl.col("peak"))
