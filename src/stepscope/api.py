@@ -71,7 +71,7 @@ class Run:
 
     def sql(self, query: str) -> pl.DataFrame:
         """The rows of `stepscope sql QUERY`."""
-        return self._database.answer(query, self._loaded.with_all_captures)
+        return pl.concat(self._database.answer(query, self._loaded.with_all_captures))
 
     @cached_property
     def _database(self) -> "Database":

@@ -11,9 +11,10 @@ import pytest
 from support.written import Written, synchronous_job, training
 
 import stepscope
+from stepscope.analysis.job import selection
 from stepscope.analysis.loaded import TABLE_NAMES
 from stepscope.analysis.rank.tables import TOP
-from stepscope.store import cache, passes
+from stepscope.store import cache, loading, passes
 from stepscope.store.loading import read_job
 
 
@@ -59,6 +60,14 @@ def test_a_second_reading_parses_nothing_and_gives_the_same(trace, kept, parsed,
     assert (answers(trace), parsed) == (first, ["trace.json"])
     assert uncached(trace, monkeypatch) == first
     assert os.listdir(trace.parent) == ["trace.json"]  # noqa: PTH208
+
+
+def test_pages_and_queries_need_no_second_parsing_without_the_cache(trace, parsed, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_CACHE", "off")
+    monkeypatch.setattr(selection, "CENTRAL_EVENTS", 1)
+    run = stepscope.load(trace)
+    run.html(), run.diff(run), run.sql("FROM host")
+    assert parsed == ["trace.json"]
 
 
 @pytest.mark.parametrize(
@@ -191,10 +200,11 @@ def test_the_items_used_longest_ago_make_room(tmp_path, kept, parsed, monkeypatc
     assert (kept / "notes.txt").exists()
 
 
-@pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.parametrize(("is_cached", "room"), [(True, 0), (False, 1000), (False, 0)])
 def test_a_run_whose_file_is_written_again_says_so_and_mixes_nothing(
-    trace, kept, monkeypatch, is_cached
+    trace, kept, monkeypatch, is_cached, room
 ):
+    monkeypatch.setattr(loading, "_KEPT_EVENTS", room)
     monkeypatch.setenv("STEPSCOPE_CACHE", str(kept.parent) if is_cached else "off")
     old, run = uncached(trace, monkeypatch), stepscope.load(trace)
     training().kernel(1, 1, 1, "another").save(trace)
@@ -203,7 +213,7 @@ def test_a_run_whose_file_is_written_again_says_so_and_mixes_nothing(
 
     with pytest.warns(UserWarning, match="trace.json has changed since it was loaded"):
         assert run.whatif() == old[1]
-    if is_cached:
+    if is_cached or room:
         assert run.events(0).to_dicts() == old[3]
     else:
         with pytest.raises(stepscope.InputError, match="load it again"):

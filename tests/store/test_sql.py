@@ -8,6 +8,7 @@ from support.paths import DOCS
 from support.written import synchronous_job, training, write_meter_log
 
 import stepscope
+from stepscope.cli.commands.sql import sql as command
 from stepscope.store.sql.catalog import CATALOG
 
 
@@ -129,3 +130,16 @@ def test_sums_agree_with_the_tables_of_a_real_profile(traces):
     sums = dict(run.sql("SELECT name, sum(ms) FROM device GROUP BY name").rows())
     for name, ms in run.table("kernels").select("name", "total_ms").rows():
         assert sums[name] == pytest.approx(ms)
+
+
+def test_intervals_become_text_and_columns_get_distinct_names(run):
+    rows = run.sql("SELECT 1 AS a, 2 AS a, to_milliseconds(90) AS took")
+    assert rows.to_dicts() == [{"a": 1, "a_1": 2, "took": "00:00:00.09"}]
+
+
+def test_a_long_answer_is_printed_whole_and_in_order(folder, capsys):
+    query = "SELECT range AS n FROM range(130000)"  # more than a batch
+    command([query, str(folder), "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out) == [{"n": n} for n in range(130_000)]
+    command([query, str(folder), "--csv", "--limit", "125000"], standalone_mode=False)
+    assert capsys.readouterr().out.split() == ["n", *map(str, range(125_000))]

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -11,12 +11,13 @@ from rich.text import Text
 
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.cli.options import Reading
-from stepscope.render.formats import as_csv, rows_as_json
+from stepscope.render.formats import rows_as_csv, rows_as_json
 from stepscope.render.terminal.console import console
 from stepscope.store.loading import Watcher, read_job
 from stepscope.store.workers import dask_executor
 
 _QUIET_SECONDS = 0.5
+_ROWS_AT_ONCE = 4096
 
 
 @contextmanager
@@ -24,31 +25,40 @@ def opened(
     paths: Sequence[Path],
     reading: Reading,
     tables: Collection[str] = (),
+    keep_events: bool = False,
 ) -> Iterator[LoadedJob]:
     """The job with just these tables. Its cluster, if any, stays connected in the block."""
     scheduler, patterns = reading["scheduler"], (reading["marker"], reading["communication"])
     with dask_executor(scheduler) if scheduler else nullcontext() as executor:
         with _progress_bar() as watcher:
-            choices = reading["run"], reading["layout"]
+            choices = reading["run"], reading["layout"], keep_events
             loaded = read_job(paths, *patterns, executor, tables, watcher, *choices)
         yield loaded
 
 
 def print_rows(
-    rows: pl.DataFrame,
+    batches: Iterable[pl.DataFrame],
     json: bool,
     csv: bool,
     limit: int | None,
     view: Callable[[pl.DataFrame, int, int], Text],
     if_empty: str,
 ) -> None:
+    """There must be a batch, if only an empty one. JSON and CSV are printed as the rows come."""
     if json or csv:
-        rows = rows.head(limit) if limit else rows
-        print(rows_as_json(rows) + "\n" if json else as_csv(rows), end="")
-    elif rows.is_empty():
+        pieces = _pieces(batches, limit or sys.maxsize)
+        sys.stdout.writelines(rows_as_json(pieces) if json else rows_as_csv(pieces))
+    elif (rows := pl.concat(batches)).is_empty():
         print(if_empty)
     else:
         console().print(view(rows, 25 if limit is None else limit, console().width), soft_wrap=True)
+
+
+def _pieces(batches: Iterable[pl.DataFrame], limit: int) -> Iterator[pl.DataFrame]:
+    for batch in batches:
+        yield from batch.head(limit).iter_slices(_ROWS_AT_ONCE) if len(batch) else [batch]
+        if (limit := limit - len(batch)) <= 0:
+            return
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Output for programs: JSON and CSV."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import polars as pl
@@ -12,10 +13,12 @@ from stepscope.common.text import printable
 from stepscope.trace.columns import Row, rewrite
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_PLAIN_TYPES = (pl.String, pl.Categorical, pl.Enum, pl.Boolean, pl.Null)
+_UNPRINTED = re.compile(r"[^\0-~]+")
 _SURROGATE, _STAND_IN = "\\ud", "\\u0000é"
 
 
-def as_json(document: Struct | Sequence[Row]) -> str:
+def as_json(document: Struct | Sequence[Row] | str) -> str:
     """ASCII only, so that no name can drive the terminal that it is printed on."""
     plain = as_plain(document) if isinstance(document, Struct) else document
     text = json.dumps(plain, allow_nan=False).replace("\x7f", "\\u007f")
@@ -24,12 +27,24 @@ def as_json(document: Struct | Sequence[Row]) -> str:
     return indented.replace(_STAND_IN, _SURROGATE)
 
 
-def rows_as_json(table: pl.DataFrame) -> str:
-    """A date becomes text, and a number that JSON cannot hold null."""
-    return as_json(msgspec.json.decode(msgspec.json.encode(table.to_dicts())))
+def rows_as_json(pieces: Iterable[pl.DataFrame]) -> Iterator[str]:
+    """A list of all pieces' rows. A date becomes text, and a number that JSON cannot hold null."""
+    before = "["
+    for rows in filter(len, pieces):
+        is_plain = all(dtype.is_numeric() or dtype in _PLAIN_TYPES for dtype in rows.dtypes)
+        text = rows.write_json() if is_plain else msgspec.json.encode(rows.to_dicts()).decode()
+        if not text.isascii() or "\x7f" in text:
+            text = _UNPRINTED.sub(lambda found: as_json(found[0])[1:-1], text)
+        yield before + msgspec.json.format(text, indent=2)[1:-2]
+        before = ","
+    yield "[]\n" if before == "[" else "\n]\n"
 
 
-def as_csv(table: pl.DataFrame) -> str:
+def rows_as_csv(pieces: Iterable[pl.DataFrame]) -> Iterator[str]:
+    return (_as_cells(rows).write_csv(include_header=not at) for at, rows in enumerate(pieces))
+
+
+def _as_cells(table: pl.DataFrame) -> pl.DataFrame:
     table = table.with_columns(  # CSV has no lists
         pl.Series(c.name, [v if v is None else str(v) for v in c.to_list()], pl.String)
         for c in table
@@ -37,7 +52,7 @@ def as_csv(table: pl.DataFrame) -> str:
     )
     texts = [name for name, dtype in table.schema.items() if dtype == pl.String]
     cells = (rewrite(table[name].cast(pl.Categorical), _inert).alias(name) for name in texts)
-    return table.with_columns(cells).write_csv()
+    return table.with_columns(cells)
 
 
 def _inert(cell: str) -> str:

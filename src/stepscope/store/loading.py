@@ -23,13 +23,14 @@ from stepscope.store.cache import cache_folder, state_of
 from stepscope.store.hangs import read_state
 from stepscope.store.inputs import Rejects, find_inputs
 from stepscope.store.logs import read_logs
-from stepscope.store.passes import EventStore, Task, recall_summary, summarise_file
+from stepscope.store.passes import EventStore, Keeping, Task, recall_summary, summarise_file
 from stepscope.store.snapshots import read_snapshots
 from stepscope.store.workers import local_pool, run_all
 
 Summary = list[Window] | InputError
 Watcher = Callable[[int, int], None]  # told the bytes that are done, and their total
 MOST_HELD = 64  # files whose tables stay in memory
+_KEPT_EVENTS = 4_000_000  # of all files together, so that they need not be parsed again
 
 
 def read_job(
@@ -41,8 +42,10 @@ def read_job(
     watcher: Watcher = lambda done, total: None,
     run: int | None = None,
     layout: str | None = None,
+    keep_events: bool = True,
 ) -> LoadedJob:
-    """A command makes only the `tables` that it needs."""
+    """A command makes only the `tables` that it needs. One that looks at no more events than a
+    report replays saves memory with `keep_events` false."""
     if not paths:
         raise UsageError("name at least one file or folder to read")
     patterns = (
@@ -62,7 +65,10 @@ def read_job(
     windows: list[Window] = []
     if read and TOP in tables:  # a metered job's report also lists its layers
         tables = (*tables, "regions")
-    for item, result in zip(traces, _summaries(tasks, tables, executor, watcher), strict=True):
+    are_few = len(tasks) <= FEW_RANKS
+    room = _KEPT_EVENTS // max(len(tasks), 1) if keep_events and are_few else 0
+    keeping = Keeping(tuple(tables), are_few, room)
+    for item, result in zip(traces, _summaries(tasks, keeping, executor, watcher), strict=True):
         if isinstance(result, InputError):
             rejects.add(item.path, result, item.named)
         else:
@@ -86,7 +92,7 @@ def read_job(
 
 
 def _summaries(
-    tasks: list[Task], tables: Collection[str], executor: Executor | None, watcher: Watcher
+    tasks: list[Task], keeping: Keeping, executor: Executor | None, watcher: Watcher
 ) -> list[Summary]:
     """What the cache has ready is taken here, since that is quicker than starting a worker."""
     spill_file = SpillFile()
@@ -96,16 +102,15 @@ def _summaries(
             return summary
         return [window.spilled(spill_file) for window in summary]
 
-    recalled = [kept(recall_summary(task, tables) or []) for task in tasks]
+    recalled = [kept(recall_summary(task, keeping.tables) or []) for task in tasks]
     missed = [task for task, windows in zip(tasks, recalled, strict=True) if not windows]
-    options = (tuple(tables), len(tasks) <= FEW_RANKS)
-    made = iter(_summarise(missed, options, executor, watcher, kept))
+    made = iter(_summarise(missed, keeping, executor, watcher, kept))
     return [windows or next(made) for windows in recalled]
 
 
 def _summarise(
     tasks: list[Task],
-    options: tuple[Collection[str], bool],
+    keeping: Keeping,
     executor: Executor | None,
     watcher: Watcher,
     kept: Callable[[Summary], Summary],
@@ -124,5 +129,5 @@ def _summarise(
     pool = nullcontext(executor) if executor else local_pool([unpacked_size(t.path) for t in tasks])
     with pool as workers:
         if workers is None:
-            return [kept(summarise_file(t, *options, advance)) for t in tasks]
-        return run_all(workers, summarise_file, [(task, *options) for task in tasks], arrived)
+            return [kept(summarise_file(t, keeping, advance)) for t in tasks]
+        return run_all(workers, summarise_file, [(task, keeping) for task in tasks], arrived)

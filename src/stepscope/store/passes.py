@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from stepscope.analysis.job.selection import central_steps
 from stepscope.analysis.loaded import Request
@@ -46,31 +47,40 @@ class Task:
         return state_of(self.path) != self.state
 
 
+class Keeping(NamedTuple):
+    """What the first pass keeps of a file."""
+
+    tables: Collection[str]
+    central_steps: bool  # which very likely hold the steps that will be chosen
+    events: int  # whole traces, up to so many events
+
+
 def summarise_file(
-    task: Task, tables: Collection[str], keep_events: bool, progress: Progress | None = None
+    task: Task, keeping: Keeping, progress: Progress | None = None
 ) -> list[Window] | InputError:
     """Returns the error of an unreadable file, because the other files still count."""
-    read = partial(_summarise_file, task, tables, keep_events)
+    read = partial(_summarise_file, task, keeping)
     found = capped_if_dense(read, task.path, progress=progress)
     if isinstance(found, InputError):
         return type(found)(str(found).replace(str(task.path), task.shown_as, 1))
     return found
 
 
-def _summarise_file(
-    task: Task, tables: Collection[str], keep_events: bool, progress: Progress | None = None
-) -> list[Window]:
+def _summarise_file(task: Task, keeping: Keeping, progress: Progress | None = None) -> list[Window]:
     entry = task.entry()
-    if (completed := _completed(entry, tables)) is not None:
+    if (completed := _completed(entry, keeping.tables)) is not None:
         return completed
-    windows, excerpts = [], []
+    windows, room = [], keeping.events
     for index, trace in enumerate(_parse(task, progress)):
-        with entry.putting(f"events-{index}", replace(trace)):  # without its derived tables
-            windows.append(window := summarise(trace, index, tables))
-        # These very likely hold the steps that will be chosen.
-        excerpts.append(trace.only(central_steps(window)) if keep_events else None)
-    entry.put("summary", windows)
-    return [replace(w, excerpt=excerpt) for w, excerpt in zip(windows, excerpts, strict=True)]
+        with entry.putting(f"events-{index}", trace):
+            window = summarise(trace, index, keeping.tables)
+        if (room := room - window.event_count) >= 0:
+            window = replace(window, whole=trace)
+        elif keeping.central_steps:
+            window = replace(window, excerpt=trace.only(central_steps(window)))
+        windows.append(window)
+    entry.put("summary", [replace(each, whole=None, excerpt=None) for each in windows])
+    return windows
 
 
 def recall_summary(task: Task, tables: Collection[str]) -> list[Window] | None:
@@ -111,8 +121,11 @@ def recall_events(task: Task, wanted: Wanted) -> dict[int, RankTrace] | None:
     return found
 
 
-def steps_of(excerpt: RankTrace | None, numbers: list[int] | None) -> RankTrace | None:
-    """Those steps, if the excerpt has them all."""
+def _kept_events(window: Window, numbers: list[int] | None) -> RankTrace | None:
+    """Those steps, or everything, if the window has kept them."""
+    whole, excerpt = window.whole, window.excerpt
+    if whole:
+        return whole if numbers is None else whole.only(numbers)
     if excerpt is None or numbers is None:
         return None
     if not set(numbers) <= set(held := excerpt.steps.table["step"]):
@@ -142,7 +155,7 @@ class EventStore:
         self._executor = executor
 
     def fetch(self, requests: Sequence[Request]) -> list[RankTrace]:
-        kept = [steps_of(window.excerpt, numbers) for window, numbers in requests]
+        kept = [_kept_events(*request) for request in requests]
         wanted: dict[str, Wanted] = {}
         for (window, numbers), trace in zip(requests, kept, strict=True):
             if trace is None:

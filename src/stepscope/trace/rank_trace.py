@@ -40,6 +40,10 @@ class RankTrace(Trace):
         tables = {field.name: getattr(linked, field.name) for field in fields(Trace)}
         return cls(**tables, steps=leave_out_incomplete(linked, find_steps(linked, marker)))
 
+    def __getstate__(self) -> dict[str, object]:
+        """The derived tables are quicker to make again than to send or store."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def only(self, numbers: Collection[int]) -> Self:
         """Returns a trace of just these consecutive steps, with their events."""
         table = self.steps.table.filter(pl.col("step").is_in(list(numbers)))

@@ -43,7 +43,9 @@ class Window:
     memory: MemoryUsage | None
     tables: Mapping[str, pl.DataFrame]
     notices: tuple[Notice, ...]
-    excerpt: RankTrace | None = None  # the central steps' events, where there is room to keep them
+    # Where there is room to keep them: all its events, or else those of its central steps.
+    whole: RankTrace | None = None
+    excerpt: RankTrace | None = None
 
     @property
     def evidence(self) -> pl.DataFrame:

@@ -53,20 +53,20 @@ def diff(
     new_steps = None if after_steps is None else parse_range(after_steps, "--after-steps")
     from stepscope.analysis.documents.diff.document import check_limit, compare
     from stepscope.analysis.documents.diff.sides import TABLES_NEEDED, only_steps
-    from stepscope.analysis.rank.tables import TABLES
+    from stepscope.analysis.rank.tables import IN_REPORT
     from stepscope.cli.reading import opened
     from stepscope.render.formats import as_json
     from stepscope.render.terminal.console import console, warn
     from stepscope.render.terminal.diff import comparison_view, gate_line
 
     check_limit(fail_above)
-    tables = TABLES if html else TABLES_NEEDED
+    tables = (*TABLES_NEEDED, *IN_REPORT) if html else TABLES_NEEDED
     earlier = reading.copy()
     earlier["run"] = reading["run"] if before_run is None else before_run
     with ExitStack() as reads:
-        old = new = reads.enter_context(opened([before], earlier, tables))
+        old = new = reads.enter_context(opened([before], earlier, tables, keep_events=True))
         if after or before_run is not None:
-            new = reads.enter_context(opened([after or before], reading, tables))
+            new = reads.enter_context(opened([after or before], reading, tables, keep_events=True))
         old, new = only_steps(old, old_steps), only_steps(new, new_steps)
         document = compare(old, new, fail_above)
         if html:

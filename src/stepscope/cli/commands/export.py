@@ -44,7 +44,7 @@ def export(
     from stepscope.render.terminal.console import warn
     from stepscope.store.output import write_output
 
-    with opened(paths, reading) as loaded:
+    with opened(paths, reading, keep_events=True) as loaded:
         loaded = loaded.with_all_captures if window else loaded
         done = plan_export(loaded, window, numbers, reading["marker"])
     chunks = chrome_trace(done.exhibits)

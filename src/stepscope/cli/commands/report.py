@@ -38,7 +38,7 @@ def report(
     from stepscope.store.output import write_output
 
     tables = TABLES if html else IN_REPORT if json else (*IN_REPORT, TOP)
-    with opened(paths, reading, tables) as loaded:
+    with opened(paths, reading, tables, keep_events=bool(html)) as loaded:
         document = full_report(loaded, FlopOptions(flops_per_step, peak_flops, dtype))
         if html:
             from stepscope.render.html import report_page  # Jinja would slow every other report

@@ -39,12 +39,13 @@ def sql(
     from stepscope.cli.reading import opened, print_rows
     from stepscope.render.terminal.console import warn
     from stepscope.render.terminal.listings import answer_view
-    from stepscope.store.sql.database import Database
+    from stepscope.store.sql.database import Database, reads_events
 
     database = Database()
     database.check(query)  # a typo should not wait for a long read
-    with opened(paths, reading) as loaded:
-        loaded = loaded.with_all_captures
-        rows = database.answer(query, loaded)
-    print_rows(rows, json, csv, limit, answer_view, "No rows.")
-    warn(loaded.job.notices)
+    with opened(paths, reading, keep_events=reads_events(query)) as loaded:
+        notices = loaded.with_all_captures.job.notices
+        batches = database.answer(query, loaded.with_all_captures)
+    del loaded  # its events would stay in memory while the rows are printed
+    print_rows(batches, json, csv, limit, answer_view, "No rows.")
+    warn(notices)

@@ -50,7 +50,7 @@ def table(
 
     with opened(paths, reading, {name} & set(TABLES)) as loaded:
         rows = loaded.table(name, by_shape=by_shape)
-    print_rows(rows, json, csv, limit, table_view, f"No rows: {_NEEDS[name]}.")
+    print_rows([rows], json, csv, limit, table_view, f"No rows: {_NEEDS[name]}.")
     is_shown = len(rows) and not (json or csv)
     if is_shown and name == "memory" and (peak := overview(loaded.job, or_host=True)):
         console().print(plain(peak.conclusion, "bold"))

@@ -1,15 +1,14 @@
 """Rows of the trace tables as Chrome trace events, under the names that PyTorch gives them."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import msgspec
 import polars as pl
 
+from stepscope.trace.columns import rewrite
 from stepscope.trace.export_schema import WorkLabels
 
-Event = dict[str, Any]
+Members = dict[str, pl.Expr | str]  # each value is JSON text; a null leaves its key out
 
+SEPARATOR = ",\n"  # of events
 _HOST_CATEGORIES = {
     "operator": "cpu_op",
     "range": "user_annotation",
@@ -51,71 +50,92 @@ _MEMORY_ARGS = {
 }
 
 
-def host_events(rows: pl.DataFrame) -> Iterator[Event]:
+def host_events(rows: pl.DataFrame) -> pl.Series:
+    """Returns the JSON of each event, as the functions below do."""
     # PyTorch tells the backward side by this id, which other formats do not record.
-    stand_in = pl.when("backward").then(1)
-    for row in rows.with_columns(pl.col("forward_thread").fill_null(stand_in)).iter_rows(
-        named=True
-    ):
-        lists = {key: msgspec.Raw(row[name]) for name, key in _HOST_LISTS.items() if row[name]}
-        yield _slice(row, _HOST_CATEGORIES[row["kind"]], _args(row, _HOST_ARGS) | lists)
+    rows = rows.with_columns(pl.col("forward_thread").fill_null(pl.when("backward").then(1)))
+    lists = {
+        key: pl.col(name).cast(pl.String).replace("", None) for name, key in _HOST_LISTS.items()
+    }
+    category = pl.col("kind").replace_strict(_HOST_CATEGORIES, return_dtype=pl.String)
+    return _slices(rows, category, _args(rows, _HOST_ARGS) | lists)
 
 
-def work_events(rows: pl.DataFrame) -> Iterator[Event]:
-    for row in rows.iter_rows(named=True):
-        labels = WorkLabels(row["kind"], row["category"], row["framework_name"], row["flops"])
-        category = _WORK_CATEGORIES.get(row["category"], "kernel")
-        yield _slice(row, category, _args(row, _WORK_ARGS) | {"stepscope": labels})
+def work_events(rows: pl.DataFrame) -> pl.Series:
+    labels = _args(rows, {name: name for name in WorkLabels.__struct_fields__})
+    category = pl.col("category").cast(pl.String).replace_strict(_WORK_CATEGORIES, default="kernel")
+    return _slices(rows, category, _args(rows, _WORK_ARGS) | {"stepscope": _object(labels)})
 
 
-def wait_events(rows: pl.DataFrame) -> Iterator[Event]:
-    for row in rows.iter_rows(named=True):
-        yield _slice(row, "cuda_sync", _args(row, _WAIT_ARGS))
+def wait_events(rows: pl.DataFrame) -> pl.Series:
+    return _slices(rows, pl.lit("cuda_sync"), _args(rows, _WAIT_ARGS))
 
 
-def derived_events(rows: pl.DataFrame, category: str) -> Iterator[Event]:
+def derived_events(rows: pl.DataFrame, category: str) -> pl.Series:
     """Slices for people alone: no reader takes these categories for work."""
     shown = {name: name for name in rows.columns if name.endswith("_ms")}
-    for row in rows.iter_rows(named=True):
-        yield _slice(row, category, _args(row, shown))
+    return _slices(rows, pl.lit(category), _args(rows, shown))
 
 
-def memory_events(rows: pl.DataFrame) -> Iterator[Event]:
-    for row in rows.iter_rows(named=True):
-        place = {"pid": row["pid"], "tid": row["tid"], "ts": _micros(row["time"])}
-        args = _args(row, _MEMORY_ARGS) | {"Device Type": int(row["on_device"])}
-        yield {"ph": "i", "s": "t", "name": "[memory]", **place, "args": args}
-        if totals := _args(row, {"allocated": "allocated", "reserved": "reserved"}):
-            name = f"{'device' if row['on_device'] else 'host'} bytes"
-            yield {"ph": "C", "name": name, **place, "args": totals}
+def memory_events(rows: pl.DataFrame) -> pl.Series:
+    on_device, place = pl.col("on_device"), _place("time")
+    args = _object(_args(rows, _MEMORY_ARGS) | {"Device Type": on_device.cast(pl.Int8)})
+    instant = _object({"ph": '"i"', "s": '"t"', "name": '"[memory]"', **place, "args": args})
+    name = pl.when(on_device).then(pl.lit('"device bytes"')).otherwise(pl.lit('"host bytes"'))
+    totals = _object(_args(rows, {"allocated": "allocated", "reserved": "reserved"}))
+    counter = _object({"ph": '"C"', "name": name, **place, "args": totals})
+    return _pairs(rows, instant, pl.when(totals != "{}").then(counter))
 
 
-def arrow_events(rows: pl.DataFrame) -> Iterator[Event]:
+def arrow_events(rows: pl.DataFrame) -> pl.Series:
     """Each end binds to the slice that is open on its track at its time."""
-    for row in rows.iter_rows(named=True):
-        for phase, end in (("s", "_launch"), ("f", "")):
-            place = {"pid": row[f"pid{end}"], "tid": row[f"tid{end}"]}
-            arrow = {"ph": phase, "cat": "ac2g", "name": "launch", "id": row["id"], "bp": "e"}
-            yield {**arrow, **place, "ts": _micros(row[f"start{end}"])}
+    arrow: Members = {"cat": '"ac2g"', "name": '"launch"', "id": pl.col("id"), "bp": '"e"'}
+    begins = _object({"ph": '"s"', **arrow, **_place("start", "_launch")})
+    return _pairs(rows, begins, _object({"ph": '"f"', **arrow, **_place("start")}))
 
 
-def _slice(row: dict[str, Any], category: str, args: dict[str, Any]) -> Event:
-    return {
-        "ph": "X",
-        "cat": category,
-        "name": row["name"] or "",
-        "pid": row["pid"],
-        "tid": row["tid"],
-        "ts": _micros(row["start"]),
-        "dur": _micros(row["end"] - row["start"]),
-        "args": args,
+def _slices(rows: pl.DataFrame, category: pl.Expr, args: Members) -> pl.Series:
+    event: Members = {
+        "ph": '"X"',
+        "cat": pl.format('"{}"', category),
+        "name": _json(rows["name"]).fill_null('""'),
+        **_place("start"),
+        "dur": _micros(pl.col("end") - pl.col("start")),
+        "args": _object(args),
     }
+    return rows.select(_object(event)).to_series()
 
 
-def _args(row: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
-    return {key: row[column] for column, key in keys.items() if row[column] is not None}
+def _pairs(rows: pl.DataFrame, first: pl.Expr, second: pl.Expr) -> pl.Series:
+    both = pl.concat_str(first, second, separator=SEPARATOR, ignore_nulls=True)
+    return rows.select(both).to_series()
 
 
-def _micros(ns: int) -> msgspec.Raw:
+def _place(time: str, suffix: str = "") -> Members:
+    pid, tid, ns = (pl.col(column + suffix) for column in ("pid", "tid", time))
+    return {"pid": pid, "tid": tid, "ts": _micros(ns)}
+
+
+def _args(rows: pl.DataFrame, keys: dict[str, str]) -> Members:
+    return {key: _json(rows[column]) for column, key in keys.items() if rows[column].count()}
+
+
+def _json(column: pl.Series) -> pl.Expr:
+    if column.dtype.is_numeric():
+        return pl.col(column.name)
+    texts = column.cast(pl.Categorical)
+    return pl.lit(rewrite(texts, lambda text: msgspec.json.encode(text).decode())).cast(pl.String)
+
+
+def _object(members: Members) -> pl.Expr:
+    pairs = [
+        pl.concat_str(pl.lit(f'"{key}":'), pl.lit(value) if isinstance(value, str) else value)
+        for key, value in members.items()
+    ]
+    inside = pl.concat_str(pairs, separator=",", ignore_nulls=True) if pairs else pl.lit("")
+    return pl.concat_str(pl.lit("{"), inside, pl.lit("}"))
+
+
+def _micros(ns: pl.Expr) -> pl.Expr:
     """Writes microseconds as text, because a float cannot hold hours to the nanosecond."""
-    return msgspec.Raw(b"%d.%03d" % divmod(ns, 1000))
+    return pl.format("{}.{}", ns // 1000, (ns % 1000).cast(pl.String).str.zfill(3))

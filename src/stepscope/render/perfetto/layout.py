@@ -1,7 +1,8 @@
 """Lays captures out as one Chrome trace. docs/explore.md describes the file."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import msgspec
 import polars as pl
@@ -15,7 +16,8 @@ from stepscope.render.perfetto.lanes import Tracks
 from stepscope.trace import export_schema, vocabulary
 from stepscope.trace.columns import named
 
-_EVENTS_A_CHUNK = 10_000
+Writer = Callable[[pl.DataFrame], pl.Series]
+_EVENTS_A_CHUNK = 20_000
 _MARK_TRACKS = {"steps": "XLA steps", "annotation": "XLA annotations", "module": "XLA modules"}
 
 
@@ -29,11 +31,12 @@ def chrome_trace(exhibits: Sequence[Exhibit]) -> Iterator[bytes]:
         export_schema.CAPTURES_KEY: [layout.describe() for layout in layouts],
     }
     encode, arrow_ids = msgspec.json.Encoder().encode, itertools.count(1)
-    stream = itertools.chain(tracks.metadata, *(layout.events(arrow_ids) for layout in layouts))
-    separator = encode(head)[:-1] + b',\n"traceEvents":[\n'
-    while chunk := list(itertools.islice(stream, _EVENTS_A_CHUNK)):
-        yield separator + b",\n".join(map(encode, chunk))
-        separator = b",\n"
+    yield encode(head)[:-1] + b',\n"traceEvents":[\n'
+    yield events.SEPARATOR.encode().join(map(encode, tracks.metadata))
+    for layout in layouts:
+        for rows, write in layout.tables(arrow_ids):
+            for chunk in rows.iter_slices(_EVENTS_A_CHUNK):
+                yield events.SEPARATOR.join(["", *write(chunk).to_list()]).encode()
     yield b"\n]}\n"
 
 
@@ -80,16 +83,16 @@ class _Layout:
             **{name: getattr(trace.identity, name) for name in export_schema.IDENTITY},
         )
 
-    def events(self, arrow_ids: Iterator[int]) -> Iterator[events.Event]:
+    def tables(self, arrow_ids: Iterator[int]) -> Iterator[tuple[pl.DataFrame, Writer]]:
         for rows, category in self._derived:
-            yield from events.derived_events(rows, category)
-        yield from events.host_events(self._host)
-        yield from events.work_events(self._work)
-        yield from events.wait_events(self._waits)
-        yield from events.memory_events(self._memory)
+            yield rows, partial(events.derived_events, category=category)
+        yield self._host, events.host_events
+        yield self._work, events.work_events
+        yield self._waits, events.wait_events
+        yield self._memory, events.memory_events
         arrows = self._arrows()
         ids = pl.Series(list(itertools.islice(arrow_ids, len(arrows))), dtype=pl.Int64)
-        yield from events.arrow_events(arrows.with_columns(id=ids))
+        yield arrows.with_columns(id=ids), events.arrow_events
 
     def _moved(self, table: pl.DataFrame) -> pl.DataFrame:
         return table.with_columns(pl.col("^(start|end|opens|closes|time)$") + self._shift_ns)

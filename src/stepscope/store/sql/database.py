@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
 import duckdb
+import nanoarrow
 import polars as pl
 
 from stepscope.analysis.documents import sql_rows
@@ -15,7 +17,9 @@ from stepscope.store.spilling import Scratch
 from stepscope.store.sql.catalog import CATALOG
 from stepscope.trace.schema import conform
 
+_ROWS_AT_ONCE = 32_768
 _TYPES = {int: pl.Int64(), float: pl.Float64(), str: pl.Categorical(), bool: pl.Boolean()}
+_FOREIGN_TYPE = re.compile(r"\b(INTERVAL|UNION)\b")
 _OF_JOB = {
     "steps": sql_rows.steps,
     "collectives": sql_rows.collectives,
@@ -58,19 +62,20 @@ class Database:
         except duckdb.Error as error:
             raise UsageError(_explained(error, query)) from None
 
-    def answer(self, query: str, loaded: LoadedJob) -> pl.DataFrame:
+    def answer(self, query: str, loaded: LoadedJob) -> Iterator[pl.DataFrame]:
+        """Returns the rows in batches, which are made as they are taken. The last is empty."""
         self.check(query)
         self._fill([name for name in _tables_in(query) if name not in self._filled], loaded)
+        return self._batches(query)
+
+    def _batches(self, query: str) -> Iterator[pl.DataFrame]:
         try:
-            rows = pl.DataFrame(self.check(query).materialize())
-        except duckdb.Error as error:
+            relation = _readable(self.check(query))
+            with nanoarrow.c_array_stream(relation) as stream:
+                yield from (_without_decimals(pl.DataFrame(batch)) for batch in stream)
+            yield _without_decimals(pl.DataFrame(relation.limit(0)))
+        except (duckdb.Error, RuntimeError) as error:  # the second is the stream's
             raise UsageError(_explained(error, query)) from None
-        # DuckDB sums whole numbers in 128 bits, which arrive as decimals.
-        return rows.with_columns(
-            column.cast(pl.Float64 if column.dtype.scale else pl.Int64, strict=False)
-            for column in rows
-            if isinstance(column.dtype, pl.Decimal)
-        )
 
     def _fill(self, names: list[str], loaded: LoadedJob) -> None:
         for name in names:  # an interrupted attempt may have left some
@@ -91,9 +96,34 @@ class Database:
         schema = {column: _TYPES[kind] for column, kind in CATALOG[name].columns.items()}
         path = Path(self._scratch.path, name, f"{next(self._numbers):07}.parquet")
         try:
-            conform(rows, schema).write_parquet(path, compression="lz4", statistics=False)
+            conform(rows, schema).write_parquet(
+                path, compression="lz4", statistics=False, row_group_size=_ROWS_AT_ONCE
+            )
         except OSError as error:
             raise StepscopeError(f"no room for the SQL tables; set TMPDIR: {error}") from None
+
+
+def _readable(relation: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """Polars needs distinct names, which `*` gives, and cannot import some types but as text."""
+    relation = relation.project("*")
+    columns = [
+        duckdb.SQLExpression(f"#{at}::TEXT" if _FOREIGN_TYPE.search(str(kind)) else f"#{at}")
+        for at, kind in enumerate(relation.types, 1)
+    ]
+    return relation.project(*map(duckdb.Expression.alias, columns, relation.columns))
+
+
+def _without_decimals(rows: pl.DataFrame) -> pl.DataFrame:
+    """DuckDB sums whole numbers in 128 bits, which arrive as decimals."""
+    return rows.with_columns(
+        column.cast(pl.Float64 if column.dtype.scale else pl.Int64, strict=False)
+        for column in rows
+        if isinstance(column.dtype, pl.Decimal)
+    )
+
+
+def reads_events(query: str) -> bool:
+    return any(name not in _OF_JOB for name in _tables_in(query))
 
 
 def _tables_in(query: str) -> list[str]:
@@ -101,7 +131,7 @@ def _tables_in(query: str) -> list[str]:
     return [name for name in CATALOG if re.search(rf"\b{name}\b", query, re.IGNORECASE)]
 
 
-def _explained(error: duckdb.Error, query: str) -> str:
+def _explained(error: Exception, query: str) -> str:
     problem = " ".join(str(error).split("\n\n")[0].split("\nCandidate")[0].split())
     if isinstance(error, duckdb.PermissionException):
         return f"a query reads only the run's tables: {', '.join(CATALOG)}"

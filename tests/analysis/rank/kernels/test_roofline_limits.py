@@ -1,3 +1,4 @@
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +8,8 @@ from support.gpu_traces import A100, GpuTrace, table_parts
 from stepscope.analysis.findings.kinds.slow_operator import find_slow_operators
 from stepscope.analysis.rank.kernels import roofline
 from stepscope.analysis.rank.kernels.roofline.costs import FORMULAS
-from stepscope.analysis.rank.kernels.roofline.inputs import KERNEL_DTYPES, Inputs, kernel_dtype
+from stepscope.analysis.rank.kernels.roofline.inputs import Inputs
+from stepscope.trace.kernels.classes import KERNEL_DTYPES, kernel_dtypes
 
 CUBE = 2 * 4096**3  # 440 µs at an A100's bf16 peak
 SGEMM = "ampere_sgemm_128x64_nn"
@@ -179,7 +181,7 @@ def test_packed_attention_is_not_counted():
     ],
 )
 def test_a_kernels_name_tells_its_arithmetic(kernel, dtype):
-    assert KERNEL_DTYPES[kernel_dtype(kernel)] == dtype
+    assert KERNEL_DTYPES[kernel_dtypes(pl.Series([kernel], dtype=pl.Categorical))[0]] == dtype
 
 
 SHAPES = st.lists(st.integers(-1, 3), max_size=4) | st.sampled_from([None, "x", [[1]], [2] * 4])

@@ -35,7 +35,9 @@ def unknown_calls(trace: RankTrace) -> Ints:
     called = called_operators(trace.host)
     unknown = (called == np.arange(len(called))) & trace.computing.holds(ints(trace.host, "start"))
     unknown &= ints(trace.host, "thread") == trace.steps.thread
-    return np.setdiff1d(np.flatnonzero(unknown), called[trace.compute.row])
+    known = called[trace.compute.row]
+    unknown[known[known >= 0]] = False
+    return np.flatnonzero(unknown)
 
 
 def combine(parts: pl.DataFrame) -> pl.DataFrame:

@@ -54,7 +54,9 @@ def fetch_stretches(run: LoadedJob, keys: Collection[str]) -> list[Stretch]:
             drawn = own.filter(pl.col("key").is_in([*keys, slow]) | is_sampled)
             lacking, size = drawn.filter(~is_sampled), int(own["events"].sum())
             if len(lacking) and size <= events and windows > 0:
-                requests.append((rank.number, window, own["step"].to_list(), drawn))
+                # A whole trace has its derived tables already, which a part must make again.
+                numbers = None if window.event_count < 2 * size else own["step"].to_list()
+                requests.append((rank.number, window, numbers, drawn))
                 events, windows = events - size, windows - 1
                 continue
             if sample:
