@@ -129,6 +129,12 @@ def test_a_plain_loop_keeps_its_line_endings(check):
     ).replace("\n", "\r\n")
 
 
+def test_autocast_ends_with_the_loss(check):
+    script = changed(TRANSFORMER, "    loss.backward()", "    upcoming = 1\n    loss.backward()")
+
+    assert "\n    upcoming = 1\n" in tuned(check, script, "bf16")
+
+
 def test_two_models_with_arguments_that_are_handed_on(check):
     assert tuned(check, GAN, "workers", "fused-optimizer", "channels-last") == TUNED_GAN
 

@@ -12,7 +12,6 @@ from stepscope.tuning.records import CallSite, Model, Position, Stack, Survey
 
 ELSEWHERE = "is not made by a file in the working directory"
 _KEEP_THE_MODULE = {"to", "cuda", "cpu", "float", "half", "bfloat16", "train", "apply"}
-_ZERO_GRAD = m.SimpleStatementLine([m.Expr(m.Call(m.Attribute(attr=m.Name("zero_grad"))))])
 
 
 def call_at(position: Position) -> tuple[SourceFile, cst.Call]:
@@ -144,11 +143,20 @@ def _before_backward(
     loss = last.body[0].value.func.value if is_inline else None
     if loss and (holds(last, forwards) or (span and isinstance(loss, cst.Call))):
         return edits.With(source, [*span, last][0], "autocast", code, last, loss)
-    while span and m.matches(span[-1], _ZERO_GRAD):
+    # What follows the last line that names the loss, such as `zero_grad`, stays outside.
+    names = m.OneOf(*(m.Name(name.value) for name in _variables(backward)))
+    while span and not (holds(span[-1], forwards) or m.findall(span[-1], names)):
         span.pop()
     if not span or holds(last, forwards):
         raise NoEditError("the model's call and the loss do not stand in one block with backward")
     return edits.With(source, span[0], "autocast", code, span[-1])
+
+
+def _variables(node: cst.CSTNode) -> Iterator[cst.Name]:
+    if isinstance(node, cst.Name):
+        yield node
+    for child in [node.value] if isinstance(node, cst.Attribute) else node.children:
+        yield from _variables(child)
 
 
 def ignores_second_result(call: CallSite) -> bool:
