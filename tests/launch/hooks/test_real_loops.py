@@ -153,7 +153,7 @@ def test_a_new_model_is_a_new_run_and_a_new_optimizer_is_not(loops):
 
     assert [(each["run"], each["steps"]) for each in sweep["trainers"]] == [(1, 8), (2, 14)]
     assert stages["trainers"] == []
-    assert stages["meter"]["steps"] > 14
+    assert stages["meter"]["steps"] == 8 + 14
 
 
 def test_the_scripts_tracker_gets_the_figures_and_the_verdict(loops):
@@ -220,8 +220,15 @@ import time, ray
 
 @ray.remote
 class Generator:
+    def __init__(self):
+        import transformers
+        sizes = dict(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+        self.model = transformers.GPT2LMHeadModel(config)
     def generate(self):
+        import torch
         time.sleep(0.15)
+        self.model.generate(torch.ones(2, 3, dtype=int), min_new_tokens=5, max_new_tokens=5)
 
 @ray.remote
 class Trainer:
@@ -274,4 +281,6 @@ def test_actors_that_generate_and_train_apart_on_a_running_cluster(tmp_path):
 
     assert per_step(report, "samples") == pytest.approx(6)
     assert report["iteration"]["is_apart"]
+    generated = report["iteration"]["generated_tokens_per_s"] * report["step_time_ms"]["mean"]
+    assert generated / 1000 == pytest.approx(2 * 5, rel=0.15)  # the last rollout may be unlogged
     assert 140 < report["iteration"]["parts_ms"]["rollout"] < report["step_time_ms"]["mean"]

@@ -33,7 +33,7 @@ def find_iteration(meter: MeterSummary | None, logs: list[MeterLog]) -> Iteratio
             parts[name] += region.mean_ms
             if holder := next((each for each in reversed(outer) if each in parts), None):
                 parts[holder] -= region.mean_ms
-    elsewhere = _others_work_ms(logs[0]) if parts[WAITING] else {}
+    elsewhere, tokens = _others_work(logs[0]) if parts[WAITING] else ({}, 0)
     # Work that runs beside the update, or beside other work, holds up no more than the wait.
     scale = min(parts[WAITING] / (sum(elsewhere.values()) or 1), 1)
     for name, ms in elsewhere.items():
@@ -43,14 +43,15 @@ def find_iteration(meter: MeterSummary | None, logs: list[MeterLog]) -> Iteratio
         return None
     parts[UPDATE] = step_ms - sum(parts.values())
     known = {name: ms for name, ms in parts.items() if ms > 1e-6}
-    return Iteration(known, meter.rates.get(GENERATED), ROLLOUT in elsewhere)
+    rate = meter.rates.get(GENERATED) or 1000 * tokens / step_ms or None
+    return Iteration(known, rate, ROLLOUT in elsewhere)
 
 
-def _others_work_ms(log: MeterLog) -> dict[str, float]:
-    """Returns for each part how much of a timed step other actors spent on it."""
+def _others_work(log: MeterLog) -> tuple[dict[str, float], float]:
+    """Returns other actors' ms in each part of a timed step, and the tokens that they generated."""
     events = [event for each in log.attempts for event in each.events_of(ActorWork)]
     if not events or WAITING not in log.regions:
-        return {}
+        return {}, 0
     steps = timed_steps(log, "start_ns", "time_ns", REGION + WAITING)
     origin = min(event.start_ns for event in events)
     starts = ints(steps, "start_ns") - origin
@@ -69,7 +70,10 @@ def _others_work_ms(log: MeterLog) -> dict[str, float]:
         worked = np.r_[0, np.cumsum(np.diff(edges) * (np.arange(len(edges) - 1) % 2 == 0))]
         before, after = np.interp(spans, edges, worked)
         found[part] = float((after - before).mean()) / 1e6
-    return found
+    ends = np.array([event.start_ns + (event.time_ns or 0) - origin for event in events])
+    in_steps = np.searchsorted(spans[0], ends) > np.searchsorted(spans[1], ends)
+    tokens = in_steps @ np.array([event.details.generated_tokens for event in events])
+    return found, float(tokens) / max(spans.shape[1], 1)
 
 
 class Trainer(Struct):

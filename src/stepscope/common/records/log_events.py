@@ -124,6 +124,7 @@ class ActorWork(EventDetails):
 
     event = "actor_work"
     part: str
+    generated_tokens: int = 0  # by transformers' generate()
 
 
 class LoaderUse(EventDetails):

@@ -108,18 +108,24 @@ class AutoMeter:
     def enter_optimizer(self, optimizer: object) -> None:
         if not self.follows_optimizers:
             return
-        is_other = self._jobs.last() is not optimizer and not self._updating and self.is_free()
-        if is_other and self._jobs.begins_another(optimizer, self.steps):
+        if self._jobs.last() is not optimizer and not self._updating and self.is_free():
+            self._meet(optimizer)
+        if not self.recorder and self._run and not (self._updating or self._waiting):
+            self._thread = get_ident()
+            self._start(step_0_is_whole=False)
+        if self._thread == get_ident():
+            self._updating += 1
+
+    def _meet(self, optimizer: object) -> None:
+        """It may be new, and begin another job or take the place of all before it."""
+        if self._jobs.begins_another(optimizer, self.steps):
             run, jobs = RunSettings.from_environment(), self._jobs
             say("a new model is being trained, so another run begins")
             self._close()
             self.forget()
             self._run, self._jobs = run, jobs
-        if self._run and not (self.recorder or self._updating or self._waiting):
-            self._thread = get_ident()
-            self._start(step_0_is_whole=False)
-        if self._thread == get_ident():
-            self._updating += 1
+        elif self._jobs.has_one_optimizer and self._jobs.last() is optimizer:
+            self._cycles = OptimizerCycles()
 
     def leave_optimizer(self, stepped: object | None, count_nodes: Callable[[], int]) -> None:
         """`stepped` is the optimizer, or None if it raised. The nodes are those of autograd."""

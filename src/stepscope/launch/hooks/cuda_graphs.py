@@ -12,6 +12,7 @@ _OPTIMIZERS, _CALLS = "stepscope_optimizers", "stepscope_calls"  # attributes of
 _calls: list[tuple[int, object]] = []  # a model's id, and the inputs that the graph reads anyway
 _captured: dict[int, object] = {}  # by the graph that is being captured, by id
 _forward_passes = count(-1, -1)  # a replay makes no autograd nodes, but holds a forward pass
+has_captured = False  # until then, no step need ask CUDA whether it is being captured
 
 
 def note_step(optimizer: object) -> None:
@@ -21,6 +22,15 @@ def note_step(optimizer: object) -> None:
 
 def note_call(model_id: int, inputs: object) -> None:
     _calls.append((model_id, inputs))
+
+
+def as_capture_begin(begin: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(*args: Any, **kwargs: Any) -> None:
+        global has_captured
+        has_captured = True
+        begin(*args, **kwargs)
+
+    return noted
 
 
 def as_capture_end(end: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ class OptimizerCycles:
     """
 
     def __init__(self) -> None:
-        self._cycle: dict[Hashable, None] = {}  # a set that keeps its order
+        self._cycle: list[Hashable] = []
         self._regular: list[Hashable] = []
         self._step_ended = False
         self._has_new_batch = False  # since the last optimizer
@@ -24,19 +24,21 @@ class OptimizerCycles:
     def batch_ends_step(self) -> bool:
         """Call at each batch. It does if the optimizer that should have has skipped its turn."""
         self._has_new_batch = True
-        ends = bool(self._cycle) and not self._step_ended and not self._batches_split_cycles
-        self._step_ended |= ends
-        return ends
+        if self._step_ended or self._batches_split_cycles or not self._cycle:
+            return False
+        self._step_ended = True
+        return True
 
     def ends_step(self, optimizer: Hashable) -> bool:
         if optimizer in self._cycle:
-            if (cycle := list(self._cycle)) != self._regular:
+            if (cycle := self._cycle) != self._regular:
                 regular = set(self._regular)
                 self._regular = [each for each in cycle if each in regular] or cycle
-            self._cycle = {}
-            self._step_ended = False
-        self._batches_split_cycles |= self._has_new_batch and bool(self._cycle)
-        self._cycle[optimizer], self._has_new_batch = None, False
+            self._cycle, self._step_ended = [optimizer], False
+        else:
+            self._batches_split_cycles |= self._has_new_batch and bool(self._cycle)
+            self._cycle.append(optimizer)
+        self._has_new_batch = False
         # The first cycle's end shows only when the second begins, so its first optimizer stands in.
         if self._step_ended or (self._regular and optimizer != self._regular[-1]):
             return False

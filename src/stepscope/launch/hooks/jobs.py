@@ -19,6 +19,10 @@ class Jobs:
         self.last: Callable[[], object] = bool  # gives the optimizer that was last found new
         self._jobs = self._collections = 0
 
+    @property
+    def has_one_optimizer(self) -> bool:
+        return len(self._optimizers) == 1
+
     def begins_another(self, optimizer: Any, steps: int) -> bool:
         if id(optimizer) in self._optimizers:
             return False

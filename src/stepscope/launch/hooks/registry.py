@@ -33,6 +33,7 @@ _HOOKS = [
     ("trl.trainer.rloo_trainer", "trl:watch_trainer"),
     ("trl.generation.vllm_generation", "trl:watch_vllm"),
     ("ray", "ray:watch"),
+    ("transformers.generation.utils", "actor_work:watch_generation"),
     ("keras", "keras:watch"),
     *(
         (module, "sightings:note_import")

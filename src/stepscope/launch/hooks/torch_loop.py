@@ -50,6 +50,7 @@ def patch(owner: object, name: str, wrap: Callable[[Method], Method]) -> None:
 def _patch_loop() -> None:
     _patch_loaders()
     patch(torch.amp.GradScaler, "step", lambda step: as_update(step, _scalers_optimizer))
+    patch(torch.cuda.CUDAGraph, "capture_begin", cuda_graphs.as_capture_begin)
     patch(torch.cuda.CUDAGraph, "capture_end", cuda_graphs.as_capture_end)
     patch(torch.cuda.CUDAGraph, "replay", cuda_graphs.as_replay)
     patch(torch.cuda, "make_graphed_callables", _without_our_hooks)
@@ -94,7 +95,7 @@ def _scalers_optimizer(_scaler: object, optimizer: object, *_: object, **__: obj
 
 def _enter_optimizer(optimizer: object) -> bool:
     """Whether a step can end with this call."""
-    if cuda.is_capturing_graph():
+    if cuda_graphs.has_captured and cuda.is_capturing_graph():
         cuda_graphs.note_step(optimizer)
         return False
     if autograd.is_in_backward():
