@@ -118,12 +118,17 @@ def test_on_a_cpu_one_long_call_is_not_a_matter_for_the_compiler(tmp_path, funct
     assert words in finding(report, "host")["fix"]
 
 
-def test_an_optimizers_time_is_not_sent_to_the_loader(tmp_path):
+@pytest.mark.parametrize(
+    ("operator", "fix"),
+    [("aten::add_", "quicker_optimizer"), ("aten::_fused_adam_", "lighter_optimizer")],
+)
+def test_an_optimizers_time_is_not_sent_to_the_loader(tmp_path, operator, fix):
     trace = Written().steps(0, 100).add("python_function", "train.py(9): update", 1, 70)
+    trace.operator(operator, 3, 1)
     report = (
         trace.range("Optimizer.step#Adam.step", 2, 68).kernel(80, 80, 20).load(tmp_path).report()
     )
-    assert finding(report, "host")["fix_id"] == "quicker_optimizer"
+    assert finding(report, "host")["fix_id"] == fix
 
 
 def test_a_gap_before_an_upload_is_taken_for_the_making_of_a_batch(tmp_path):

@@ -215,6 +215,27 @@ def test_each_batch_of_keras_is_a_step(cli, tmp_path):
     assert {pause["name"]: pause["count"] for pause in report["meter"]["pauses"]}["evaluation"] == 2
 
 
+def test_trls_grpo_is_split_and_its_tokens_are_the_scripts_own(cli, tmp_path):
+    jobs = ROOT / "benchmarks/real_loops/jobs.py"
+    options = ["--out=out", "--profiler=none", "--stop-after=7"]
+    (tmp_path / "train.py").write_text(
+        f"import runpy, sys\njobs = runpy.run_path({str(jobs)!r})\n"
+        "try: jobs['grpo'](None)\nfinally: print(jobs['json'].dumps(jobs['steps']))"
+    )
+    environment = one_thread_on_loopback() | {"HF_HUB_OFFLINE": "1"}
+    done = cli("run", *options, "--", "train.py", cwd=tmp_path, env=environment)
+    own = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("[{")))
+    run = stepscope.load(tmp_path / "out")
+    report, logged = run.report(), run.sql("SELECT step, tokens, excluded FROM meter").to_dicts()
+
+    assert len(logged) == 7
+    assert all(row["tokens"] == own[row["step"]]["tokens"] for row in logged)
+    generated = [own[row["step"]]["generated"] for row in logged if not row["excluded"]]
+    seconds = len(generated) * report["step_time_ms"]["mean"] / 1000
+    assert report["iteration"]["generated_tokens_per_s"] == pytest.approx(sum(generated) / seconds)
+    assert set(report["iteration"]["parts_ms"]) == {"rollout", "reward", "update"}
+
+
 RAY = """
 import time, ray
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import LEVELS, Finding, Fix, Place, Where, times, where
 from stepscope.analysis.job.job import Job
+from stepscope.analysis.job.step_time import HEAVY_OVERHEAD
 from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change
@@ -44,7 +45,7 @@ class Loss:
 
     @property
     def amount(self) -> str:
-        return f"{format_ms(self.ms)} {self.job.per_step} ({self.ms / self.step_ms:.0%})"
+        return traced_amount(self.job, self.ms, self.step_ms)
 
     def top(self, level: str) -> str:
         return self.places[level][0].name if self.places[level] else ""
@@ -79,6 +80,14 @@ class Loss:
             change=Change((self.cause,)),
             names=tuple(place.name for places in self.places.values() for place in places[:2]),
         )
+
+
+def traced_amount(job: Job, ms: float, step_ms: float) -> str:
+    """Says so where the profiled steps were much longer than the one that the report quotes."""
+    per_step = job.per_step
+    if (job.profiler_overhead or 0) > HEAVY_OVERHEAD:
+        per_step = per_step.replace("a step", f"of a profiled step's {format_ms(step_ms)}")
+    return f"{format_ms(ms)} {per_step} ({ms / (step_ms or 1):.0%})"
 
 
 def traced(job: Job, cause: str) -> Loss | None:

@@ -19,6 +19,7 @@ from stepscope.analysis.findings.finding import (
     where,
 )
 from stepscope.analysis.findings.kinds.host import ALREADY_COMPILED, STATIC_CACHE, WHOLE_TENSORS
+from stepscope.analysis.findings.lost_time import traced_amount
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.kernels.job_setup import Setup
@@ -26,7 +27,6 @@ from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
 from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
 from stepscope.analysis.replay.changes import Change
 from stepscope.common.causes import CAUSES
-from stepscope.common.text import format_ms
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, take
 from stepscope.trace.intervals import Ints
@@ -134,7 +134,7 @@ def _finding(kind: str, job: Job, ranks: list[int], traces: list[RankTrace]) -> 
     chief = own.index(max((each for each in own if 0 < each <= ms), default=max(own)))
     remedy, places = remedies[chief], _places(traces[chief], remedies[chief], spent[chief])
     noun = "kernel" if job.has_device else "operator"
-    amount = f"{format_ms(ms)} {job.per_step} ({ms / (step_ms or 1):.0%})"
+    amount = traced_amount(job, ms, step_ms)
     if job.has_device and remedy.unlaunched.any():
         amount += ", plus launch time on the host"
     levels = ("chain", "line", "range") if kind == "fusion" else ("work", "line", "range")

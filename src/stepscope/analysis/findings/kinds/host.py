@@ -59,6 +59,16 @@ _PREPARE = Fix(
     "Move that preparation out of the step: into DataLoader(dataset, num_workers=4).",
     "Preparing batches in loader workers",
 )
+_FUSE_OPTIMIZER = Fix(
+    "quicker_optimizer",
+    "The time is the optimizer's: use torch.optim.AdamW(params, fused=True), which Adam and "
+    f"SGD take too, or take slow work out of its step and hooks. {CHANGES_ROUNDING}",
+)
+_LIGHTEN_OPTIMIZER = Fix(
+    "lighter_optimizer",
+    "The time is the optimizer's, though it is fused: take slow work out of its step and hooks, "
+    "and give it fewer parameter groups.",
+)
 # By what is found in the names of the lines, ranges or operators in which the host's time goes.
 _FOR_PLACES = {
     r"save_(checkpoint|model|pretrained|state)|safetensors|torch\.save": ASYNC_SAVE,
@@ -80,11 +90,7 @@ _FOR_PLACES = {
     r"CPUAdam|cpu_adam": Fix(
         "no_offloading", "The optimizer runs on the CPU: drop offload_optimizer if memory allows."
     ),
-    r"^Optimizer\.step#": Fix(
-        "quicker_optimizer",
-        "The time is the optimizer's: use torch.optim.AdamW(params, fused=True), which Adam and "
-        f"SGD take too, or take slow work out of its step and hooks. {CHANGES_ROUNDING}",
-    ),
+    r"^Optimizer\.step#": _FUSE_OPTIMIZER,
     r"^gloo:|^c10d::\w*barrier": Fix(
         "no_barriers",
         'The host waits for other ranks: drop barriers from the step, and use backend="nccl".',
@@ -184,7 +190,8 @@ def _for_known_place(loss: lost_time.Loss) -> Fix | None:
             sum(p.ms for p in own if re.search(pattern, p.name)) for own in loss.places.values()
         )
         if max(held) > loss.ms / 3:
-            return fix
+            is_done = fix is _FUSE_OPTIMIZER and loss.job.setup.fused_optimizer
+            return _LIGHTEN_OPTIMIZER if is_done else fix
     return None
 
 

@@ -26,6 +26,7 @@ _SIGNS = {
     "fsdp1": re.compile(r"^FullyShardedDataParallel|fsdp[/\\](_runtime_utils|_flat_param)"),
     "conv2d": re.compile(r"^aten::conv(_transpose)?2d$"),
     "conv3d": re.compile(r"^aten::conv(_transpose)?3d$|convolveNd|conv_depthwise3d|vol2col"),
+    "fused_optimizer": re.compile(r"^aten::_fused_(adam|sgd|adagrad)|Fused(Adam|Sgd)"),
     "dali": re.compile(r"^\[DALI\]"),
     "operators": re.compile(r"^aten::"),
     "serving": re.compile(
@@ -50,6 +51,7 @@ class Setup:
     fsdp1: bool = False
     conv2d: bool = False
     conv3d: bool = False
+    fused_optimizer: bool = False
     dali: bool = False
     operators: bool = False  # torch's were recorded, so a missing sign means something
     accumulates: bool = False  # gradients, over several backward passes
