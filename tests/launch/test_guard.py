@@ -1,8 +1,10 @@
 """A script on trial sees its own writes, and nobody else does."""
 
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from select import select
 
 import psutil
 import pytest
@@ -101,6 +103,18 @@ def test_edited_files_stand_in_for_the_script_and_its_modules(project, under_gua
 
     assert said.split() == ["edited", str(Path("train.py").resolve())]
     assert contents(project) == before
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_a_server_is_reached_only_if_that_is_allowed(project, under_guard, online):
+    with socket.create_server(("127.0.0.1", 0)) as bucket:
+        code = f"import socket; socket.create_connection({bucket.getsockname()}).send(b'weights')"
+        Path("train.py").write_text(code)
+
+        done = subprocess.run(under_guard("train.py", online=online), timeout=100)
+
+        assert (done.returncode == 0) == online
+        assert bool(select([bucket], [], [], 0)[0]) == online
 
 
 def test_ending_the_guard_ends_what_the_script_detached(project, under_guard):

@@ -13,6 +13,7 @@ Command = Callable[..., None]
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers word their own errors
 paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
+network = option("--network", is_flag=True, help="Let the script reach servers, and write to them.")
 json = option("--json", is_flag=True, help="Print JSON.")
 new_folder = option(
     "--out", metavar="DIR", type=PATH, help="A new folder. Default: in ./stepscope-runs/."

@@ -91,6 +91,7 @@ class Sizer:
     options: list[str]  # for `stepscope run`
     folder: Path
     progress: Callable[[str], None]
+    online: bool = False
     runs: int = 0
     snapshot: LoadedJob | None = None  # of the answer's run
 
@@ -175,7 +176,7 @@ class Sizer:
         program = [word.replace(PLACEHOLDER, str(number)) for word in self.program]
         options = ["--no-report", *options, *self.options]
         try:
-            run_trial(options, program, env, folder=scratch, log=log)
+            run_trial(options, program, env, folder=scratch, log=log, online=self.online)
         except TrialError:
             if not _observed(scratch).ran_out:
                 raise

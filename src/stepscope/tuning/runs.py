@@ -82,9 +82,14 @@ class Check:
 
 class Runner:
     def __init__(
-        self, program: list[str], nproc: int | None, folder: Path, budget_s: float
+        self,
+        program: list[str],
+        nproc: int | None,
+        folder: Path,
+        budget_s: float,
+        online: bool = False,
     ) -> None:
-        self._program, self._folder = program, folder
+        self._program, self._folder, self._online = program, folder, online
         self._nproc = [f"--nproc={nproc}"] if nproc else []
         self.budget_s, self._deadline = budget_s, time.monotonic() + budget_s
         self._count = 0
@@ -152,7 +157,14 @@ class Runner:
         edited, limit = folder / "edited", min(limit_s, self.seconds_left)
         try:
             run_trial(
-                options, self._program, env, folder=folder, log=log, edited=edited, limit_s=limit
+                options,
+                self._program,
+                env,
+                folder=folder,
+                log=log,
+                edited=edited,
+                limit_s=limit,
+                online=self._online,
             )
         except subprocess.TimeoutExpired:
             if self.seconds_left <= 0:

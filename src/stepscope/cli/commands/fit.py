@@ -19,6 +19,7 @@ from stepscope.common.errors import UsageError
 @option("--gpus", metavar="N", type=IntRange(1, 1 << 17), default=1, help="The job's ranks.")
 @option("--step-function", metavar="MODULE:NAME", help="Each call of this function is a step.")
 @options.new_folder
+@options.network
 @options.json
 def fit(
     program: Sequence[str],
@@ -27,6 +28,7 @@ def fit(
     gpus: int,
     step_function: str | None,
     out: Path | None,
+    network: bool,
     json: bool,
 ) -> None:
     """Run a few steps on a virtual GPU, for the memory and the step time on the real one.
@@ -62,7 +64,9 @@ def fit(
     folder = folders.claim(out, member)
     folders.leave(folder, member)
     passed_on = [f"--step-function={step_function}"] if step_function else []
-    sizers = [Sizer(words, n, gpus, passed_on, folder / n.replace(" ", "_"), say) for n in names]
+    sizers = [
+        Sizer(words, n, gpus, passed_on, folder / n.replace(" ", "_"), say, network) for n in names
+    ]
     answers = [sizer.size() for sizer in sizers]
     text = as_json(msgspec.to_builtins(answers if len(models) > 1 else answers[0]))
     folders.write_whole(folder / "fit.json", text)

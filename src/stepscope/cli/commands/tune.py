@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 @option("--budget", metavar="SECONDS", type=float, default=900, help="The most time to take.")
 @option("--patch", metavar="FILE", type=options.PATH, help="Prove this edit of your own instead.")
 @option("--only", metavar="FIX", multiple=True, help="Try only this fix. Repeatable.")
+@options.network
 @options.json
 def tune(
     program: Sequence[str],
@@ -36,6 +37,7 @@ def tune(
     budget: float,
     patch: Path | None,
     only: Sequence[str],
+    network: bool,
     json: bool,
 ) -> None:
     """Try fixes on a script, and write a patch of those that are faster and train the same.
@@ -47,7 +49,9 @@ def tune(
     stepscope tune --patch attention.patch -- train.py
     """
     words = ["-m", *program] if module else list(program)
-    tuning = run_tuning(words, out, nproc=nproc, budget=budget, patch=patch, only=only)
+    tuning = run_tuning(
+        words, out, nproc=nproc, budget=budget, patch=patch, only=only, online=network
+    )
     if json:
         import msgspec
 
@@ -68,6 +72,7 @@ def run_tuning(
     nproc: int | None = None,
     patch: Path | None = None,
     only: Collection[str] = (),
+    online: bool = False,
 ) -> "Tuning":
     if sys.platform != "linux":
         raise UsageError("stepscope tune needs Linux, where it can protect your files from trials")
@@ -97,7 +102,7 @@ def run_tuning(
     folder = folders.claim(out, member)
     folders.leave(folder, member)
     say(f"tuning for up to {budget:g} s, in {folder}; Ctrl-C gives the result so far")
-    runner = Runner(program, nproc, folder, budget)
+    runner = Runner(program, nproc, folder, budget, online)
 
     def progress(message: str) -> None:
         say(f"[{budget - runner.seconds_left:3.0f} s] {message}")

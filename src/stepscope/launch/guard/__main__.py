@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory, gettempdir
 
 import psutil
 
-from stepscope.launch.guard import REFUSED, landlock, overlay, redirect, trackers
+from stepscope.launch.guard import REFUSED, landlock, network, overlay, redirect, trackers
 from stepscope.launch.hooks.registry import with_plugin
 from stepscope.launch.job import say
 
@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _run(command: list[str], writable: list[str], edited: str | None) -> int:
+def _run(command: list[str], writable: list[str], edited: str | None, online: bool) -> int:
     for number in _ENDINGS:
         signal.signal(number, lambda got, _: sys.exit(128 + got))
     for option, value in ((_PR_SET_PDEATHSIG, signal.SIGTERM), (_PR_SET_CHILD_SUBREAPER, 1)):
@@ -36,11 +36,18 @@ def _run(command: list[str], writable: list[str], edited: str | None) -> int:
         )
         stack.callback(_kill_descendants)
         environment = with_plugin({**os.environ, **trackers.switches(scratch)}, trackers.__name__)
+        if not online:
+            environment = with_plugin(environment | network.switches(), network.__name__)
         stand_ins = Path(edited) if edited else None
+
+        def enter() -> None:
+            overlay.enter(scratch, in_memory, kept, stand_ins)
+            if not online:
+                network.enter()
+
         with suppress(OSError):  # if memory runs out, the trial goes first
             Path("/proc/self/oom_score_adj").write_text("1000")
         with suppress(subprocess.SubprocessError):  # `enter` failed, as it does in a container
-            enter = partial(overlay.enter, scratch, in_memory, kept, stand_ins)
             return subprocess.call(command, env=environment, preexec_fn=enter)
         with suppress(subprocess.SubprocessError):
             return _call_under_landlock(command, environment, scratch, kept, stand_ins)
