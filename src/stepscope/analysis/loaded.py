@@ -16,6 +16,7 @@ from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.rank import operators, regions
 from stepscope.analysis.rank.tables import TABLES
 from stepscope.analysis.rank.window import Window
+from stepscope.analysis.replay.critical_path import critical_path
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common.errors import InputError, UsageError
 from stepscope.common.text import format_ranks
@@ -107,6 +108,10 @@ class LoadedJob:
         except NotReplayableError as error:
             source = self.job.sources[0] if self.job.traced_ranks else f"these {self.untraced}"
             raise InputError(f"{source}: cannot be replayed: {error}") from None
+
+    @cached_property
+    def critical_path(self) -> pl.DataFrame:
+        return critical_path(self.thorough_replay)
 
     def traces(self, choices: list[Choice]) -> dict[int, RankTrace]:
         traces = self.fetch([(choice.window, choice.steps) for choice in choices])

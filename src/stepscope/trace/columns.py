@@ -99,6 +99,8 @@ def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:
 
 def take(column: pl.Series, rows: Ints) -> pl.Series:
     """The column's entries at `rows`; null where a row is -1."""
+    if not column.count():
+        return column.clear(len(rows))  # which takes no memory
     return column.clone().extend_constant(None, 1)[rows]
 
 

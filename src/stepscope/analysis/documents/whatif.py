@@ -13,7 +13,6 @@ from stepscope.analysis.model.ranks import missing_ranks
 from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
 from stepscope.analysis.replay import predictions
 from stepscope.analysis.replay.changes import Change
-from stepscope.analysis.replay.critical_path import critical_path
 from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay
 from stepscope.common.causes import CAUSES, REMOVABLE
 from stepscope.common.errors import Notice, UsageError, gravest_first
@@ -67,7 +66,7 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
     """Moving work between ranks or micro-batches needs no events, so it takes in every rank."""
     job = loaded.job
     if change.within_ranks or not change:
-        return whatif_document(job, loaded.thorough_replay, change)
+        return _replayed(loaded, change)
     workers, gain = predictions.workers_for(job, change), predictions.gain_ms(job, change, {})
     replay, trusted = workers.replay, abs(workers.replay.error) <= TRUSTED_ERROR
     fit = Accuracy(
@@ -98,7 +97,8 @@ def _document(job: Job, fit: Accuracy, change: Change, predicted: float, gain: f
     )
 
 
-def whatif_document(job: Job, replay: Replay, change: Change) -> WhatIf:
+def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
+    job, replay = loaded.job, loaded.thorough_replay
     for scale in change.scale:
         if not any(rank.matches(scale) for rank in replay.ranks):
             hint = "; with no device, scale an operator or a region" if not job.has_device else ""
@@ -130,7 +130,7 @@ def whatif_document(job: Job, replay: Replay, change: Change) -> WhatIf:
         changes = {cause: Change((cause,)) for cause in causes}
         scenarios = [Scenario(name, predicted(each), gain(each)) for name, each in changes.items()]
         document.scenarios = sorted(scenarios, key=lambda scenario: -scenario.gain_ms)
-        path, keys = critical_path(replay), ("part", "operator", "kernel")
+        path, keys = loaded.critical_path, ("part", "operator", "kernel")
         document.critical_path = {f"{key}s": _largest(path, key) for key in keys}
     return document
 

@@ -15,7 +15,7 @@ from stepscope.readers.xplane.wire import Field, Ints, Messages
 
 Stats = Mapping[str, type[pl.DataType]]  # a stat's name, and Int64, Float64 or Categorical
 UNIX_TIME_FROM_NS = 10**17  # earlier timestamps count from the start of the capture
-_EVENTS_AT_ONCE = 1 << 16
+_EVENTS_AT_ONCE = 1 << 15
 _STORED_AS = {"scope": "name"}  # this stat's own name is taken by the event's
 # Field numbers of xplane.proto.
 _KEY, _VALUE = 1, 2  # of a map's entry
@@ -205,6 +205,8 @@ class _StatNames:
 
 def _find(ids: Ints, known: Ints) -> Ints:
     """Where each id is among the sorted known ones; one past their end if it is not."""
+    if len(known) and known[-1] - known[0] == len(known) - 1:  # as writers number them
+        return np.minimum((ids - known[0]).view(np.uint64), len(known)).view(np.int64)
     rows = np.searchsorted(known, ids)
     return np.where(np.append(known, 0)[rows] == ids, rows, len(known))
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 _Found = dict[int, list[tuple[Ints, Ints, Ints]]]  # by tag: each round's owners, values and ends
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_FIXED_BYTES = {_FIXED64: 8, _FIXED32: 4}
 _PADDING = bytes(24)  # a tag and a value can be read past the end, before the check that fails
 _MOST_FIELDS = 100_000
 _TAGS_IN_USE = 16 << 3
@@ -101,8 +102,8 @@ class Messages:
         return self.texts(starts, ends)
 
     def _field(self, number: int, wire_type: int) -> Field:
-        parts = [(np.zeros(0, np.int64),) * 3, *self._fields.get(number << 3 | wire_type, [])]
-        return Field(*map(np.concatenate, zip(*parts, strict=True)))
+        parts = self._fields.get(number << 3 | wire_type) or [(np.zeros(0, np.int64),) * 3]
+        return Field(*(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]))
 
     def _scan(self, at: Ints, limits: Ints) -> _Found:
         fields: _Found = defaultdict(list)
@@ -111,39 +112,43 @@ class Messages:
             if not (more := at < limits).any():
                 return fields
             if not more.all():
-                owners, at, limits = owners[more], at[more], limits[more]
+                rows = np.flatnonzero(more)
+                owners, at, limits = owners.take(rows), at.take(rows), limits.take(rows)
             tags, at = self._varints(at)
-            values, at = self._payloads(tags & 7, at)
-            if (at > limits).any() or tags.min() < 8:
+            lowest, highest = int(tags.min()), int(tags.max())
+            if lowest < 8:
                 break
-            if tags.min() == tags.max():
-                fields[int(tags[0])].append((owners, values, at))
-                continue
-            for tag in np.flatnonzero(np.bincount(tags[tags < _TAGS_IN_USE])).tolist():
-                chosen = np.flatnonzero(tags == tag)
-                fields[tag].append((owners[chosen], values[chosen], at[chosen]))
+            if lowest == highest:
+                values, at = self._payloads(lowest & 7, at)
+                fields[lowest].append((owners, values, at))
+            else:
+                tags = np.where(tags < _TAGS_IN_USE, tags, _TAGS_IN_USE | tags & 7)
+                for tag in np.flatnonzero(np.bincount(tags)).tolist():
+                    chosen = np.flatnonzero(tags == tag)
+                    _, at[chosen] = found = self._payloads(tag & 7, at.take(chosen))
+                    fields[tag].append((owners.take(chosen), *found))
+            if (at > limits).any():
+                break
         raise WireError
 
-    def _payloads(self, wire_types: Ints, at: Ints) -> tuple[Ints, Ints]:
-        is_sized = wire_types == _SIZED
-        fixed = np.flatnonzero(~is_sized & (wire_types != _VARINT))
+    def _payloads(self, wire_type: int, at: Ints) -> tuple[Ints, Ints]:
+        if wire_type in _FIXED_BYTES:
+            return self._words[at], at + _FIXED_BYTES[wire_type]
         values, ends = self._varints(at)
-        if fixed.size:
-            is_double = wire_types[fixed] == _FIXED64
-            if not (is_double | (wire_types[fixed] == _FIXED32)).all():
-                raise WireError
-            values[fixed] = self._words[at[fixed]]
-            ends[fixed] = at[fixed] + np.where(is_double, 8, 4)
-        sizes = values * is_sized
-        if (sizes >> 31).any():
+        if wire_type == _VARINT:
+            return values, ends
+        if wire_type != _SIZED or (values >> 31).any():
             raise WireError
-        return np.where(is_sized, ends, values), ends + sizes
+        return ends, ends + values
 
     def _varints(self, at: Ints) -> tuple[Ints, Ints]:
-        values, ends = self._bytes[at].astype(np.int64), at + 1
-        longer = np.flatnonzero(values >= 0x80)
+        firsts = self._bytes.take(at)
+        longer = np.flatnonzero(firsts >= 0x80)
+        if 2 * len(longer) > len(at):
+            return self._long_varints(at)
+        values, ends = firsts.astype(np.int64), at + 1
         if longer.size:
-            values[longer], ends[longer] = self._long_varints(at[longer])
+            values[longer], ends[longer] = self._long_varints(at.take(longer))
         return values, ends
 
     def _long_varints(self, at: Ints) -> tuple[Ints, Ints]:

@@ -39,6 +39,7 @@ _SCRIPTS = (
     *("core", "plot", "charts", "heat", "schedule", "tables"),
     *("tracks", "painter", "panel", "timeline", "timeline_input", "navigation", "main"),
 )
+_PACKING_LEVEL = 4  # the default takes three times as long, to save a twelfth
 _MOST_BYTES = 5_000_000
 _ROOMS = (1, 1 / 2, 1 / 8)  # shares of the budgets, which are for names as they usually are
 
@@ -55,7 +56,7 @@ def render_page(template: str, gather: Callable[[float], PageData]) -> str:
     for room in _ROOMS:
         content = gather(room)
         packed = _without_folders(msgspec.json.encode(content.pop("packed")).decode()).encode()
-        content["packed"] = base64.b64encode(zlib.compress(packed)).decode()
+        content["packed"] = base64.b64encode(zlib.compress(packed, _PACKING_LEVEL)).decode()
         content["digest"] = zlib.crc32(packed)
         page = _without_folders(_environment().get_template(template).render(content))
         if len(page.encode()) < _MOST_BYTES:

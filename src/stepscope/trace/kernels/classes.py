@@ -4,8 +4,8 @@ Of the patterns in a table, the first that is found holds.
 """
 
 import re
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import polars as pl
@@ -150,34 +150,32 @@ def category_classes(categories: pl.Series) -> Ints:
     return by_distinct(categories, partial(_first, _CATEGORY_RULES), np.int8)
 
 
-def kernel_classes(kernels: pl.Series) -> Ints:
-    def classes(names: pl.Series) -> Ints:
-        found = _first(_KERNEL_RULES, all_short(names))
-        found[found == 0] = _first(_TEMPLATE_RULES, all_demangled(names.filter(found == 0)))
-        return found
+def _of_kernels(classify: Callable[[pl.Series], Ints]) -> Callable[[pl.Series], Ints]:
+    """Applies it to a column's distinct names. Steps and ranks mostly have the same ones."""
+    cached = lru_cache(maxsize=16)(lambda names: classify(pl.Series(names, dtype=pl.String)))
+    return lambda kernels: by_distinct(kernels, lambda n: cached(tuple(n.to_list())), np.int8)
 
-    return by_distinct(kernels, classes, np.int8)
+
+@_of_kernels
+def kernel_classes(kernels: pl.Series) -> Ints:
+    found = _first(_KERNEL_RULES, all_short(kernels))
+    found[found == 0] = _first(_TEMPLATE_RULES, all_demangled(kernels.filter(found == 0)))
+    return found
 
 
 def multiplies(kernels: pl.Series) -> Mask:
     """The kernels whose names are those of a matmul, a convolution or attention."""
-    return np.isin(kernel_classes(kernels), list(map(CLASSES.index, ARITHMETIC_CLASSES)))
+    return np.array([name in ARITHMETIC_CLASSES for name in CLASSES])[kernel_classes(kernels)]
 
 
+@_of_kernels
 def tensor_core_use(kernels: pl.Series) -> Ints:
     """Returns 1 where a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
-
-    def uses(names: pl.Series) -> Ints:
-        is_off = search(all_short(names), _OFF_TENSOR_CORES)
-        return np.where(is_off, -1, search(all_demangled(names), _ON_TENSOR_CORES))
-
-    return by_distinct(kernels, uses, np.int8)
+    is_off = search(all_short(kernels), _OFF_TENSOR_CORES)
+    return np.where(is_off, -1, search(all_demangled(kernels), _ON_TENSOR_CORES))
 
 
+@_of_kernels
 def kernel_dtypes(kernels: pl.Series) -> Ints:
     """Indices into KERNEL_DTYPES: in what a matmul's or a convolution's kernel multiplies."""
-
-    def dtypes(names: pl.Series) -> Ints:
-        return _first(_DTYPE_RULES, all_demangled(names)) * ~search(names, TRANSPOSE)
-
-    return by_distinct(kernels, dtypes, np.int64)
+    return _first(_DTYPE_RULES, all_demangled(kernels)) * ~search(kernels, TRANSPOSE)

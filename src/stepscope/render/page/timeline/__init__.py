@@ -14,7 +14,7 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.model.ranks import stack
 from stepscope.analysis.model.statistics import UNEVEN_SHARE
-from stepscope.analysis.replay.critical_path import SCHEMA, critical_path
+from stepscope.analysis.replay.critical_path import SCHEMA
 from stepscope.common.text import printable
 from stepscope.render.page.timeline.events import arrivals, event_table
 from stepscope.render.page.timeline.highlights import Highlight, chief_event, highlights
@@ -100,7 +100,7 @@ def timeline(
     views = _views(run, stretches)
     featured = [view.key for view in views if view.label in ("typical", "slowest")]
     replay, matched = run.quick_replay, arrivals(job, [each.rank for each in stretches])
-    path = critical_path(replay) if replay else pl.DataFrame(schema=SCHEMA)
+    path = run.critical_path if replay else pl.DataFrame(schema=SCHEMA)
     texts.add_kernels(stack(each.trace.device for each in stretches)["name"].unique().drop_nulls())
     sizes = np.array([len(each.trace.host) + len(each.trace.device) + 1 for each in stretches])
     shares = (sizes / sizes.sum() + 1 / len(sizes)) / 2 * room

@@ -15,7 +15,7 @@ from stepscope.common.causes import MEASURED
 from stepscope.render.page.timeline.events import work_rows
 from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named, per_name
+from stepscope.trace.columns import follow, ints, named
 from stepscope.trace.derived.collectives import communicates_on_device
 from stepscope.trace.derived.overheads import ALLOCATING
 from stepscope.trace.intervals import Intervals, Ints, Mask
@@ -45,14 +45,14 @@ def highlights(
 
 def chief_event(finding: Finding, lit: Highlight, events: pl.DataFrame, among: Mask) -> int | None:
     """Returns the row to open: the costliest of those in most of the places that the card names."""
-    costs, scores, above = lit.costs * among, np.zeros(len(events)), ints(events, "above")
+    rows = np.flatnonzero((lit.costs > 0) & among)
+    scores, above = np.zeros(len(rows)), ints(events, "above")
     places = [each.places[0] for each in finding.evidence if isinstance(each, Where)]
     for place in places:
-        scores += place.ms * (innermost(above, _called(events, [place.name])) >= 0)
-    scores *= costs > 0
-    if not costs.any() or (places and not scores.any() and not lit.is_work):
+        scores += place.ms * (innermost_of(rows, above, _called(events, [place.name])) >= 0)
+    if not len(rows) or (places and not scores.any() and not lit.is_work):
         return None  # as for a sampled line, which is no event
-    return int((costs * (scores == scores.max())).argmax())
+    return int(rows[(lit.costs[rows] * (scores == scores.max())).argmax()])
 
 
 def _highlight(
@@ -120,7 +120,7 @@ def _names(clauses: Iterable[Where]) -> list[str]:
 
 
 def _called(events: pl.DataFrame, names: Collection[str]) -> Mask:
-    return per_name(events["name"], names.__contains__, bool)
+    return _is(events, pl.col("name").is_in(pl.Series(list(names), dtype=pl.Categorical).implode()))
 
 
 def _is(events: pl.DataFrame, condition: pl.Expr) -> Mask:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 import polars as pl
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from stepscope.render.page.timeline.events import NUMBERS, TEXTS, described
 from stepscope.render.page.timeline.highlights import Highlight
 from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.render.page.timeline.texts import Texts
-from stepscope.trace.columns import follow, ints
+from stepscope.trace.columns import follow, in_blocks, ints
 from stepscope.trace.intervals import Intervals, Ints, Mask, distinct
 
 # For the whole page; its tracks share them.
@@ -55,7 +55,7 @@ class Track(Struct):
     lanes: list[Lane]
     # By lane and start. `above` and `forward` lead so many rows back; bit N of `marks` is set
     # where finding N is about the event. A column of zeros is left out.
-    events: dict[str, list[int]]
+    events: dict[str, Raw]
     parts: Band | None
     path: Band | None
     highlights: dict[int, Band | None]  # by finding
@@ -73,16 +73,15 @@ def track(
     share: float,
 ) -> tuple[Track, Ints]:
     """Returns the track, and each row's number in it or -1. `featured` steps keep more."""
-    marks = np.zeros(len(events), np.int64)
+    marks = np.zeros(len(events), np.int32)
     for index, each in highlights.items():
         marks[each.costs > 0] |= 1 << index
     events = events.with_row_index("row").with_columns(marks=marks)
     lanes = _lanes(events, stretch.trace.steps.thread)
-    events = events.join(lanes, on=["on_device", "lane"], how="left", maintain_order="left")
-    steps = Intervals.of(*stretch.bounds)
-    starts, ends = ints(events, "start"), ints(events, "end")
-    in_steps = (steps.time_within(starts, ends) > 0) | steps.holds(starts)
-    in_steps &= events["drawable"].to_numpy()
+    key = ["on_device", "lane"]
+    placed = events.select(key).join(lanes, on=key, how="left", maintain_order="left")
+    events = events.with_columns(placed["place"])
+    in_steps = _in_steps(events, Intervals.of(*stretch.bounds))
     priorities = _priorities(events, in_steps, stretch, featured)
     kept = _best(np.where(ints(events, "place") >= 0, priorities, np.inf), int(_EVENTS * share))
     shown = events.filter(kept).sort("place", "start", -pl.col("end"), maintain_order=True)
@@ -94,7 +93,9 @@ def track(
         return band({"time": Intervals.of_rows(rows)}, stretch.bounds, cells) if len(rows) else None
 
     path = path.with_columns(on_device=(pl.col("side") == "work") & (len(stretch.trace.device) > 0))
-    left_out = events.filter(in_steps & ~kept, on_device=True)
+    left_out = events.select("start", "end", "place").filter(
+        in_steps & ~kept & events["on_device"].to_numpy()
+    )
     return Track(
         rank=stretch.rank,
         lanes=[
@@ -118,16 +119,25 @@ def track(
     ), numbers
 
 
+def _in_steps(events: pl.DataFrame, steps: Intervals) -> Mask:
+    found = events["drawable"].to_numpy(writable=True)
+    for rows in in_blocks(len(events)):
+        starts, ends = ints(events[rows], "start"), ints(events[rows], "end")
+        found[rows] &= steps.time_within(starts, np.maximum(ends, starts + 1)) > 0
+    return found
+
+
 def _lanes(events: pl.DataFrame, training: int | None) -> pl.DataFrame:
     """The streams and threads that do most, each with its `place` from the top."""
     is_training = ~pl.col("on_device") & pl.col("lane").eq_missing(training)
     busy = (pl.col("end") - pl.col("start")).cast(pl.Float64).sum()
     calls = (pl.col("kind") == "api").any()
-    lanes = events.filter("drawable").group_by("on_device", "lane").agg(busy=busy, calls=calls)
+    drawable = events.lazy().filter("drawable")  # lazy, so that only these columns are copied
+    lanes = drawable.group_by("on_device", "lane").agg(busy=busy, calls=calls).collect()
     lanes = lanes.sort(is_training, "calls", "busy", "lane", descending=True)
     lanes = lanes.filter(pl.int_range(pl.len()).over("on_device") < _LANES)
     lanes = lanes.sort(~pl.col("on_device"), ~is_training, "lane")
-    return lanes.select("on_device", "lane", place=pl.int_range(pl.len()))
+    return lanes.select("on_device", "lane", place=pl.int_range(pl.len(), dtype=pl.Int8))
 
 
 def _label(lane: int, on_device: bool, training: int | None) -> str:
@@ -146,11 +156,11 @@ def _priorities(
     """
     is_featured = stretch.steps["key"].is_in(list(featured)).to_numpy()
     weights = np.where(is_featured, max(len(is_featured) / 2, 1), 1)
-    step = (np.searchsorted(stretch.bounds[0], ints(events, "start"), "right") - 1).clip(0)
-    seeds = events.select(
-        "row", "name", "on_device", marked=pl.col("marks") > 0, step=step, weight=weights[step]
-    ).with_columns(length=events["end"] - events["start"])
+    length, marked = pl.col("end") - pl.col("start"), pl.col("marks") > 0
+    seeds = events.select("row", "name", "on_device", "start", marked=marked, length=length)
     seeds = seeds.filter(in_steps).sort("length", descending=True, maintain_order=True)
+    step = (np.searchsorted(stretch.bounds[0], ints(seeds, "start"), "right") - 1).clip(0)
+    seeds = seeds.with_columns(step=step, weight=weights[step])
     is_first = pl.col("name").is_first_distinct()
     order = pl.int_range(pl.len()).over("step", "on_device", "marked") / pl.col("weight")
     is_example = is_first & (is_first.cum_sum() <= _EXAMPLES)
@@ -173,7 +183,7 @@ def _best(priorities: np.ndarray, most: int) -> Mask:
     return np.asarray(priorities < limit)
 
 
-def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> dict[str, list[int]]:
+def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> dict[str, Raw]:
     starts, lengths = ints(shown, "start"), ints(shown, "end") - ints(shown, "start")
     columns = {"lane": ints(shown, "place"), "advance": np.diff(starts, prepend=origin)}
     columns |= {name: ints(shown, name, 0) for name in (*NUMBERS, "marks")}
@@ -183,5 +193,7 @@ def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> d
     longest_first = np.argsort(-lengths, kind="stable")
     told, back = described(shown[longest_first], texts.short_names), np.argsort(longest_first)
     columns |= {name: texts.numbers(told[name])[back] for name in TEXTS}
-    filled = {name: column.tolist() for name, column in columns.items() if column.any()}
-    return {**filled, "length": lengths.tolist()}
+    filled = {name: column for name, column in columns.items() if column.any()} | {
+        "length": lengths
+    }
+    return {name: Raw(json.encode(column.tolist())) for name, column in filled.items()}

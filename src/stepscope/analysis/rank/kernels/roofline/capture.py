@@ -189,7 +189,7 @@ def _timed_on_device(trace: RankTrace, calls: pl.DataFrame, rows: Ints) -> tuple
 def _kernels_by_call(work: pl.DataFrame, call_count: int) -> pl.DataFrame:
     owners, times = ints(work, "owner"), ints(work, "ns")
     dtypes = np.zeros(call_count, np.int64)
-    np.maximum.at(dtypes, owners, kernel_dtypes(work["name"]))
+    np.maximum.at(dtypes, owners, kernel_dtypes(work["name"]).astype(np.int64))
     return pl.DataFrame(
         {
             "ns": sum_into(owners, times, call_count),
