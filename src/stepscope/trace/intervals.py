@@ -41,10 +41,10 @@ class Intervals:
     def of(cls, starts: ArrayLike = (), ends: ArrayLike = ()) -> Self:
         """The union of intervals that may be unsorted, overlapping or empty."""
         first, last = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
-        filled = last > first
-        first, last = first[filled], last[filled]
-        order = np.argsort(first, kind="stable")
-        first, reach = first[order], np.maximum.accumulate(last[order])
+        if not (filled := last > first).all():
+            first, last = first[filled], last[filled]
+        # Wherever as many have ended as have begun there is a gap, whichever of them those are.
+        first, reach = np.sort(first, kind="stable"), np.sort(last, kind="stable")
         is_break = np.ones(len(first) + 1, bool)
         is_break[1:-1] = first[1:] > reach[:-1]
         return cls(first[is_break[:-1]], reach[is_break[1:]])
@@ -114,4 +114,6 @@ class Intervals:
 
     def holds(self, instants: ArrayLike) -> Mask:
         opened = np.searchsorted(self.starts, instants, side="right")
-        return np.asarray(opened > np.searchsorted(self.ends, instants, side="right"))
+        if not len(self.starts):
+            return np.asarray(opened > 0)
+        return np.asarray((opened > 0) & (self.ends.take(opened - 1) > instants))

@@ -78,7 +78,9 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
     last = max((int(ints(table, "end").max()) for table in filled), default=0)
     wanted = needed(tables, len(trace.device) > 0)
     evidence, made = side_by_side(
-        len(trace.host), lambda: find_evidence(trace), lambda: _tables(trace, wanted)
+        len(trace.host) + len(trace.device),
+        lambda: find_evidence(trace),
+        lambda: _tables(trace, wanted),
     )
     return Window(
         identity=trace.identity,

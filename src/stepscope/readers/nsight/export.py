@@ -1,7 +1,9 @@
 """The tables of an open SQLite export, as frames."""
 
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,8 @@ import polars as pl
 from stepscope.common.errors import InputError, Notice
 from stepscope.common.text import plural
 
-_ROWS_AT_ONCE = 100_000
+_ROWS_AT_ONCE = 65_536
+_THREADS = 4
 _TEXT_COLUMNS = {"name", "text", "value"}
 
 
@@ -29,35 +32,41 @@ def pid_of(process: int) -> int:
 class NsightDatabase:
     """Nsight leaves out tables without rows and adds columns by version: both read as null."""
 
-    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
-        self.path = path
+    def __init__(self, path: Path, address: str) -> None:
+        self.path, self._address = path, address
         self.notices: list[Notice] = []
-        self._connection = connection
-        connection.text_factory = lambda text: text.decode(errors="replace")
-        names = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-        self.tables = {name for (name,) in names}
+        listed = self._rows("SELECT name FROM sqlite_master WHERE type = 'table'")
+        self.tables = {name for (name,) in listed}
 
-    def read(self, table: str, where: str = "1", **columns: str) -> pl.DataFrame:
-        """Each keyword names a column of the result, and gives the SQL that fills it."""
-        return pl.concat(self.pieces(table, where, **columns))
+    def read(
+        self,
+        table: str,
+        where: str = "1",
+        then: Callable[[pl.DataFrame], pl.DataFrame] = pl.DataFrame.clone,
+        /,
+        **columns: str,
+    ) -> pl.DataFrame:
+        """Each keyword names a column of the result, and gives the SQL that fills it.
 
-    def pieces(self, table: str, where: str = "1", **columns: str) -> Iterator[pl.DataFrame]:
+        `then` reduces each piece of the table as soon as it is read.
+        """
         schema = {name: pl.String if name in _TEXT_COLUMNS else pl.Int64 for name in columns}
-        yield pl.DataFrame(schema=schema)
+        empty = then(pl.DataFrame(schema=schema))
         if table not in self.tables:
-            return
-        # A JSON array a column leaves the loop over rows to SQLite and msgspec.
-        present = {row[1] for row in self._connection.execute(f"PRAGMA table_info({table})")}
+            return empty
+        # A JSON array a column leaves the loop over rows to SQLite, and frees the interpreter.
+        present = {row[1] for row in self._rows(f"PRAGMA table_info({table})")}
         arrays = ", ".join(
             f"json_group_array({'NULL' if sql.isidentifier() and sql not in present else sql})"
             for sql in columns.values()
         )
         query = f"SELECT {arrays} FROM {table} WHERE rowid BETWEEN ? AND ? AND ({where})"
-        last = -1
-        while (first := self._next_row(table, last)) is not None:
-            last = min(first + _ROWS_AT_ONCE, 2**63) - 1
-            texts = self._connection.execute(query, (first, last)).fetchone()
-            yield self._decode(table, texts, schema)
+
+        def piece(rows: tuple[int, int]) -> pl.DataFrame:
+            return then(self._decode(table, self._rows(query, *rows)[0], schema))
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return pl.concat([empty, *pool.map(piece, self._row_ranges(table))])
 
     @cached_property
     def strings(self) -> pl.DataFrame:
@@ -80,23 +89,41 @@ class NsightDatabase:
     def warn(self, kind: str, count: int, message: str) -> None:
         self.notices.append(Notice(kind, str(self.path), count, message))
 
-    def _next_row(self, table: str, after: int) -> int | None:
-        query = f"SELECT min(rowid) FROM {table} WHERE rowid > ?"
-        row: int | None = self._connection.execute(query, (after,)).fetchone()[0]
-        return row
+    def _rows(self, query: str, *arguments: int) -> list[Any]:
+        """A connection serves one thread, and is cheap."""
+        with closing(sqlite3.connect(self._address, uri=True)) as connection:
+            connection.text_factory = lambda text: text.decode(errors="replace")
+            return connection.execute(query, arguments).fetchall()
+
+    def _row_ranges(self, table: str) -> Iterator[tuple[int, int]]:
+        query, last = f"SELECT min(rowid) FROM {table} WHERE rowid > ?", -1
+        while (first := self._rows(query, last)[0][0]) is not None:
+            yield first, (last := min(first + _ROWS_AT_ONCE, 2**63) - 1)
 
     def _decode(
         self, table: str, texts: tuple[str, ...], schema: Mapping[str, type[pl.DataType]]
     ) -> pl.DataFrame:
-        columns = []
-        for text, (name, dtype) in zip(texts, schema.items(), strict=True):
-            shape = list[str | None] if dtype is pl.String else list[int | None]
-            try:
-                values: Any = msgspec.json.decode(text, type=shape)
-            except msgspec.DecodeError:
-                raise InputError(
-                    f"{self.path}: is damaged: {table} holds values of the wrong type; "
-                    "export it again from its .nsys-rep"
-                ) from None
-            columns.append(pl.Series(name, values, dtype))
-        return pl.DataFrame(columns)
+        try:
+            return pl.DataFrame(
+                dict(zip(schema, map(_column, texts, schema.values()), strict=True))
+            )
+        except (msgspec.DecodeError, pl.exceptions.PolarsError):
+            raise InputError(
+                f"{self.path}: is damaged: {table} holds values of the wrong type; "
+                "export it again from its .nsys-rep"
+            ) from None
+
+
+def _column(array: str, dtype: type[pl.DataType]) -> pl.Series:
+    if dtype is pl.String or array == "[]":
+        return pl.Series(msgspec.json.decode(array, type=list[str | None]), dtype=dtype)
+    # As a file with a comma after each line, which spares making an object of every number.
+    return pl.read_csv(
+        array[1:-1].encode(),
+        has_header=False,
+        schema={"number": dtype},
+        separator=";",
+        eol_char=",",
+        quote_char=None,
+        null_values="null",
+    ).to_series()

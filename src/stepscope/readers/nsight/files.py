@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,8 +39,7 @@ def open_export(path: Path) -> Iterator[NsightDatabase]:
         try:
             # Immutable, so that SQLite takes no lock and writes no journal beside the file.
             address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
-            connection = stack.enter_context(closing(sqlite3.connect(address, uri=True)))
-            export = NsightDatabase(path, connection)
+            export = NsightDatabase(path, address)
             _check_schema(export)
             if _is_cut(head, file):
                 raise InputError(f"{path}: is cut short; {_AGAIN}")

@@ -17,9 +17,10 @@ _OPERATOR = (
 
 
 def read_ranges(export: NsightDatabase, last_call_ns: int) -> pl.DataFrame:
-    pieces = export.pieces(
+    ranges = export.read(
         "NVTX_EVENTS",
         _RANGE_TYPES,
+        lambda piece: _split_text(_with_text(export, piece)),
         process=process_of("globalTid"),
         thread="globalTid & 0xFFFFFF",
         start="start",
@@ -28,7 +29,6 @@ def read_ranges(export: NsightDatabase, last_call_ns: int) -> pl.DataFrame:
         text="text",
         text_id="textId",
     )
-    ranges = pl.concat(_split_text(_with_text(export, piece)) for piece in pieces)
     ranges = ranges.with_columns(end=pl.when(~_left_open(export, last_call_ns)).then("end"))
     ranges = export.keep_whole(ranges, "NVTX range")
     return _tell_domains_apart(export, _mark_operators(ranges))
@@ -52,10 +52,12 @@ def _with_text(export: NsightDatabase, rows: pl.DataFrame) -> pl.DataFrame:
 
 def _split_text(rows: pl.DataFrame) -> pl.DataFrame:
     text = pl.col("text")
-    sizes = text.str.extract(r", sizes = (\[[\[\]0-9, -]*\])")
+    # Finding a match is many times faster than finding its groups.
+    sizes = text.str.extract(r", sizes = \[[\[\]0-9, -]*\]", 0).str.strip_prefix(", sizes = ")
+    sequence = text.str.extract(r"seq = [0-9]+", 0).str.strip_prefix("seq = ")
     return rows.with_columns(
         name=text.str.replace(_DETAILS, "").cast(pl.Categorical),
-        sequence=text.str.extract(r"seq = ([0-9]+)").cast(pl.Int64, strict=False),
+        sequence=sequence.cast(pl.Int64, strict=False),
         shapes=sizes.str.replace_all(" ", "", literal=True).cast(pl.Categorical),
         has_id=text.str.contains(", op_id = ", literal=True),
     ).drop("text", "text_id")

@@ -86,11 +86,12 @@ def _split_devices(
     for index in busy["device"]:
         own = work.filter(device=index)
         others = work.filter(pl.col("device") != index).join(own, on="correlation", how="anti")
+        own_host = host.join(others, on="correlation", how="anti") if len(others) else host
         # The process's rank goes to the GPU that it trains on.
         ranked = identity if index == busiest else replace(identity, rank=None)
         yield Trace(
             identity=with_device(export, ranked, index),
-            host=conform(host.join(others, on="correlation", how="anti"), HOST),
+            host=conform(own_host, HOST),
             device=conform(own, DEVICE),
             waits=conform(waits, WAITS),
             shares_host=len(busy) > 1,
