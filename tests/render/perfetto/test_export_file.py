@@ -15,8 +15,7 @@ import stepscope
 from stepscope.analysis.documents import export as exporting
 from stepscope.api import Run
 from stepscope.common.errors import InputError, UsageError
-from stepscope.render.perfetto.lanes import find_lanes
-from stepscope.render.perfetto.layout import chrome_trace
+from stepscope.render.perfetto.layout import chrome_trace, find_lanes
 from stepscope.store.loading import read_job
 from stepscope.store.output import write_output
 

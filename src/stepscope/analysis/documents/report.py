@@ -32,8 +32,9 @@ from stepscope.analysis.measure.goodput import Goodput, OwnCost, own_cost
 from stepscope.analysis.measure.hangs.state import Status
 from stepscope.analysis.measure.history.compiles import Recompile
 from stepscope.analysis.measure.history.patterns import Pattern
-from stepscope.analysis.measure.iteration import Iteration, Trainer
+from stepscope.analysis.measure.iteration import Iteration
 from stepscope.analysis.measure.meter import MeterSummary
+from stepscope.analysis.measure.trainers import Trainer
 from stepscope.analysis.model.statistics import UNEVEN_SHARE, PartsMs, Times, mean_breakdown
 from stepscope.analysis.rank.kernels import class_table, roofline
 from stepscope.common.errors import Notice, gravest_first

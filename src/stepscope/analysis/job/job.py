@@ -9,11 +9,12 @@ from stepscope.analysis.measure import lateness, machine, meter, stragglers
 from stepscope.analysis.measure.goodput import Goodput, account
 from stepscope.analysis.measure.hangs.state import RunState
 from stepscope.analysis.measure.history.patterns import StepHistory, read_history
-from stepscope.analysis.measure.iteration import Iteration, Trainer, find_iteration
+from stepscope.analysis.measure.iteration import Iteration, find_iteration
 from stepscope.analysis.measure.memory.leaks import Leak, find_leaks
 from stepscope.analysis.measure.memory.usages import memory_usages
 from stepscope.analysis.measure.parallel.pass_table import PassTable, find_pass_table
 from stepscope.analysis.measure.parallel.pipeline import Pipeline, find_pipeline
+from stepscope.analysis.measure.trainers import Trainer
 from stepscope.analysis.model.discovery import discover
 from stepscope.analysis.model.matching import Matching
 from stepscope.analysis.model.mesh import Mesh

@@ -9,11 +9,10 @@ from stepscope.common.errors import Notice
 from stepscope.common.text import format_ranks, plural
 from stepscope.trace import vocabulary
 from stepscope.trace.checks import launches
-from stepscope.trace.checks.silence import silent_operators
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.steps import Steps, mark_unlike
-from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
-from stepscope.trace.links import launch_times
+from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, distinct
+from stepscope.trace.links import launch_times, launching_operators
 from stepscope.trace.schema import Trace
 
 _NEGLIGIBLE_SHARE = 0.05  # of the steps' time, that lost work may have taken
@@ -21,6 +20,10 @@ _REMEDY = (
     "To record them whole, profile fewer steps, let the profiler warm up for a step first, and "
     "wait for the device before it stops"
 )
+
+_LEAST_SILENT_SHARE = 0.1  # of the launches
+_FEWEST_SILENT = 20
+_MOST_JUMPS = 3
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def _find(trace: Trace, steps: Steps) -> list[_Loss]:
     gaps, none = Intervals.of_rows(trace.gaps), np.zeros(len(opens), bool)
     unlaunched, unrecorded = launches.lost_launches(trace)
     graphs, in_graphs = launches.partial_graphs(trace)
-    silent = silent_operators(trace, opens if steps.on_host_clock else opens[:0], closes)
+    silent = _silent_operators(trace, opens if steps.on_host_clock else opens[:0], closes)
     # Work with no launch is waited for by no step, so it may run on in later ones.
     running = Intervals.of_rows(trace.device, unlaunched)
     blurred = touching(unrecorded) | (running.time_within(*steps.table["start", "end"]) > 0)
@@ -147,3 +150,82 @@ def _blind(trace: Trace, times: Ints) -> Intervals:
     )
     drained = np.append(ints(syncs, "end"), NEVER)[np.searchsorted(ints(syncs, "start"), times)]
     return Intervals.of(begins, np.minimum(resumes[after], drained))
+
+
+def _silent_operators(trace: Trace, opens: Ints, closes: Ints) -> Mask:
+    """Finds operators that lost both launch and work, as all do once the profiler's buffers fill.
+
+    They launch elsewhere in the trace, and here lie in one stretch with no call into the runtime.
+    Stretch n ends with the nth call.
+    """
+    host = trace.host
+    starts, silent = ints(host, "start"), np.zeros(len(host), bool)
+    api = np.flatnonzero(of_kind(host, "api"))
+    if not len(api):
+        return silent
+    api = api[np.argsort(starts[api], kind="stable")]
+    ticks, is_operator = starts[api], of_kind(host, "operator")
+    per_step = np.searchsorted(ticks, closes[: len(opens)]) - np.searchsorted(ticks, opens)
+    is_uneven = len(opens) > 1 and per_step.min() <= (1 - _LEAST_SILENT_SHARE / 2) * per_step.max()
+    suspects = _suspect_stretches(trace, api, is_operator)
+    if not (is_uneven or suspects):
+        return silent
+    launching = launching_operators(trace)
+    names = host["name"].gather(launching[launching >= 0]).unique()
+    loading = Intervals.of_rows(host, named(host, vocabulary.INPUT))
+    rows = np.flatnonzero(is_operator & host["name"].is_in(names.implode()).to_numpy())
+    rows = rows[~loading.holds(starts[rows])]
+    stretches = np.searchsorted(ticks, starts[rows])
+    is_quiet = np.append(ticks, NEVER)[stretches] > ints(host, "end")[rows]
+    rows, stretches = rows[is_quiet], stretches[is_quiet]
+    quiet = pl.DataFrame(
+        {
+            "row": rows,
+            "name": host["name"].gather(rows),
+            "step": np.searchsorted(opens, starts[rows], side="right") - 1,
+            "stretch": stretches,
+        }
+    )
+    for stretch, (fewest, most) in suspects.items():
+        always_launches = (pl.col("stretch") == stretch).all().over("name")
+        found = ints(quiet.filter(always_launches), "row")
+        silent[found] = fewest <= len(found) <= most
+    if is_uneven:
+        quiet = quiet.filter(pl.col("step") >= 0, pl.Series(starts[rows] < closes[-1]))
+        silent[_in_hollow_steps(trace, quiet, opens, closes)] = True
+    return silent
+
+
+def _suspect_stretches(trace: Trace, api: Ints, is_operator: Mask) -> dict[int, tuple[int, int]]:
+    """Yields each stretch with the fewest and most silent operators that would show a loss."""
+    # A capture may open with work on the CPU, such as building the model.
+    at_first = max(_FEWEST_SILENT, int(_LEAST_SILENT_SHARE * len(trace.device)))
+    bounds = {0: (at_first, NEVER), len(api): (_FEWEST_SILENT, NEVER)}
+    if not trace.shares_host:  # in between, the calls' own numbers must leave room for the lost
+        ids = ints(trace.host, "correlation")[api]
+        jumps = np.diff(ids) * (ids[:-1] >= 0)
+        large = np.flatnonzero(jumps > _FEWEST_SILENT)
+        for index in large[np.argsort(jumps[large])[-_MOST_JUMPS:]].tolist():
+            bounds[index + 1] = _FEWEST_SILENT, int(jumps[index])
+    starts = ints(trace.host, "start")
+    edges, operators = np.r_[-NEVER, starts[api], NEVER], starts[is_operator]
+    return {
+        stretch: (fewest, most)
+        for stretch, (fewest, most) in bounds.items()
+        if ((operators > edges[stretch]) & (operators < edges[stretch + 1])).sum() >= fewest
+    }
+
+
+def _in_hollow_steps(trace: Trace, quiet: pl.DataFrame, opens: Ints, closes: Ints) -> Ints:
+    """A step is hollow if its longest quiet row stands out, and it has that much less work."""
+    quiet = quiet.with_columns(length=pl.len().over("step", "stretch"))
+    longest = np.zeros(len(opens), np.int64)
+    np.maximum.at(longest, ints(quiet, "step"), ints(quiet, "length"))
+    calls = distinct(ints(trace.device, "launch"))
+    launched = np.sort(follow(ints(trace.host, "start"), calls, NEVER))
+    launches = np.searchsorted(launched, closes) - np.searchsorted(launched, opens)
+    is_usual = longest <= 2 * longest.min()
+    usual, extra = np.median(launches[is_usual]), longest - longest.min()
+    hollow = ~is_usual & (extra >= _LEAST_SILENT_SHARE * usual) & (usual - launches >= extra / 2)
+    steps = ints(quiet, "step")
+    return ints(quiet.filter(hollow[steps] & (ints(quiet, "length") == longest[steps])), "row")
