@@ -1,6 +1,6 @@
 import pytest
 
-from stepscope.launch.hooks.iterations import OptimizerCycles
+from stepscope.launch.hooks.cycles import OptimizerCycles
 
 
 @pytest.mark.parametrize(

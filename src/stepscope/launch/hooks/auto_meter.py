@@ -21,8 +21,9 @@ from stepscope.common.errors import StepscopeError
 from stepscope.common.records.run_settings import RunSettings
 from stepscope.launch import nsight_export
 from stepscope.launch.hooks import loader_threads
+from stepscope.launch.hooks.cycles import OptimizerCycles
 from stepscope.launch.hooks.evaluation import Loaders
-from stepscope.launch.hooks.iterations import BATCH, FORWARD, Iterations, OptimizerCycles
+from stepscope.launch.hooks.iterations import BATCH, FORWARD, Iterations
 from stepscope.launch.hooks.jobs import Jobs
 from stepscope.launch.hooks.observer_guard import ObserverGuard
 from stepscope.live import stderr

@@ -44,8 +44,9 @@ from stepscope.live.log.files import require_writable
 from stepscope.live.meter import output, padding, running, tasks
 from stepscope.live.meter.aggregator import Aggregator, PauseRecord
 from stepscope.live.meter.amounts import measure, refuse_xla
+from stepscope.live.meter.group_sums import process_group
 from stepscope.live.meter.options import Options
-from stepscope.live.meter.reporter import Reporter, process_group, reporters_for
+from stepscope.live.meter.reporter import Reporter, reporters_for
 from stepscope.live.meter.step_flops import GIVEN_FLOPS, next_count
 from stepscope.live.meter.step_record import Span, StepRecord, steps_tile
 from stepscope.live.meter.timing import clocks, region_times
