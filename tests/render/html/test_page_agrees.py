@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import step_logs
+from support import snapshots, step_logs
 from support.dumps import Dumps
 from support.gpu_traces import GpuTrace
 from support.pages import chart_data, conclusions, opened_by, timeline_data, write_page
@@ -50,6 +50,24 @@ def hung(folder):
     Dumps(4).done().call([0, 2, 3]).save(folder)
 
 
+def crashed(folder):
+    """Rank 1 raises, though rank 2 is the one that the others wait for in the traced steps."""
+    synchronous_job(folder, [[0, 0, 40, 0]] * 4)
+    for rank in range(4):
+        start = StartLine("a", rank=rank, world_size=4, start_ns=step_logs.START_NS, host="node")
+        error = "ValueError" if rank == 1 else "DistBackendError"
+        end = EndLine("a", step_logs.START_NS + (2 + (rank != 1)) * S, "exception", 9, error=error)
+        step_logs.append(folder, start, step_logs.steps_line([100] * 10), end, rank=rank)
+
+
+def out_of_memory(folder):
+    snapshot = snapshots.training()
+    snapshot.allocate(600 * snapshots.MB, snapshots.forward(10))
+    snapshot.fail(100 * snapshots.MB, 10 * snapshots.MB)
+    snapshot.save(folder / "snapshot.pickle")
+    training().save(folder / "trace.json")
+
+
 def pipeline(slow=()):
     def forward_ms(step, replica, stage, microbatch):
         return 150 if (replica, stage) == slow else 100
@@ -68,6 +86,8 @@ PAGES = {
         "data_load",
     ),
     "hung": (hung, "hang", [1], None),
+    "crashed": (crashed, "crash", [1], None),
+    "out of memory": (out_of_memory, "memory", None, None),
     "slowed": (lambda at: slowed(at, "host"), "slowdown", [1], "train.py(30): log"),
     "pipeline": (pipeline(), "bubble", None, None),
     "slow worker": (pipeline((1, 1)), "imbalance", [3], None),

@@ -18,6 +18,22 @@ def test_one_absurd_duration_costs_only_its_step(tmp_path, category, index, micr
     assert "absurd_times" in kinds(report["warnings"])
 
 
+@pytest.mark.parametrize("category", ["cuda_runtime", "user_annotation"])
+def test_one_absurdly_early_start_costs_only_its_step(tmp_path, category):
+    trace = gpu_loop()
+    event = rows(trace, category)[11 if category == "cuda_runtime" else 2]
+    event["ts"], event["dur"] = event["ts"] - 17e6, event["dur"] + 17e6
+    report = trace.load(tmp_path).report()
+    assert (report["step_time_ms"]["min"], report["step_time_ms"]["max"]) == (20, 20)
+    assert "absurd_times" in kinds(report["warnings"])
+
+
+def test_a_slow_first_launch_is_real(tmp_path):
+    trace = Written().steps(0, 9000, 9010).operator("aten::mm", 1, 8001)
+    trace.work("gemm", 8002, 1, trace.call("cudaLaunchKernel", 1.5, 8000)).kernel(9001, 9001, 1)
+    assert "absurd_times" not in kinds(trace.load(tmp_path).report()["warnings"])
+
+
 def test_a_kernel_stamped_far_in_the_future(tmp_path):
     trace = gpu_loop()
     rows(trace, "kernel")[11]["ts"] += 10**12

@@ -22,7 +22,9 @@ def checked(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace
     trace = link(trace, communication)
     on_device = absurd_work(trace.host, trace.device, launch_times(trace, "start", NEVER))
     if count := int(on_host.sum() + on_device.sum()):
-        message = f"{plural(count, 'event')} ended absurdly long after all others, and went unused"
+        message = (
+            f"{plural(count, 'event')} reached absurdly far beyond all others, and went unused"
+        )
         trace = _warned(
             replace(trace, device=trace.device.filter(~on_device)), "absurd_times", count, message
         )

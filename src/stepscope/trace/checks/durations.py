@@ -13,23 +13,30 @@ _MOST_SUSPECTS = 100
 
 
 def absurd_host_events(host: pl.DataFrame, device: pl.DataFrame) -> Mask:
-    """Finds events that end an hour after all else began, or far beyond their neighbours."""
+    """Finds events that end an hour after all else began, or reach far beyond their neighbours."""
     starts, ends = ints(host, "start"), ints(host, "end")
     if not len(starts):
         return np.zeros(0, bool)
     last = max(starts.max(), ints(device, "start").max(initial=-NEVER))
-    absurd: Mask = ends > last + _HOUR_NS
-    is_suspect = ends > 2 * last - starts.min()
+    first = min(ends.min(), ints(device, "end").min(initial=NEVER))
+    # One that begins far too early is one that ends far too late, if time runs backwards.
+    overlong = _overlong(host, starts, ends, last) | _overlong(host, -ends, -starts, -first)
+    return overlong | (ends > last + _HOUR_NS)
+
+
+def _overlong(host: pl.DataFrame, starts: Ints, ends: Ints, last: int) -> Mask:
+    """Finds events that outlast their caller or the next step, and as long again as all else."""
+    is_suspect, found = ends > 2 * last - starts.min(), np.zeros(len(host), bool)
     if not is_suspect.any():
-        return absurd
+        return found
     threads, is_step = ints(host, "thread"), named(host, vocabulary.NUMBERED_STEP)
     for row in np.flatnonzero(is_suspect)[:_MOST_SUSPECTS]:
         beside = (threads == threads[row]) & ~is_suspect
         # Ends are rounded, so a neighbour must be well under way to count as a caller.
         outlives_caller = (starts < starts[row]) & (ends > starts[row] + 2_000)
         holds_next_step = is_step & is_step[row] & (starts > starts[row])
-        absurd[row] |= (beside & outlives_caller).any() or (beside & holds_next_step).any()
-    return absurd
+        found[row] = (beside & outlives_caller).any() or (beside & holds_next_step).any()
+    return found
 
 
 def absurd_work(host: pl.DataFrame, device: pl.DataFrame, launched: Ints) -> Mask:
