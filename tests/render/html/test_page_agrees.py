@@ -1,5 +1,6 @@
 """On each kind of page a finding opens the place that it names, and no section disagrees."""
 
+import html
 import re
 
 import numpy as np
@@ -102,13 +103,17 @@ def page_of(source, tmp_path):
 def check_agreement(page, report):
     """Every rank that a section names is one that the summary blames, and so for the first fix."""
     said, findings = conclusions(page), report["findings"]
-    blamed = [f for f in findings if f["kind"] in ("hang", "straggler", "imbalance", "slowdown")]
+    blaming = ("hang", "crash", "straggler", "imbalance", "slowdown")
+    blamed = [f for f in findings if f["kind"] in blaming]
     for section, text in said.items() if blamed else ():
         assert "No rank was found" not in text
         for rank in re.findall(r"\b[Rr]ank (\d+)", text.split(";")[0]):
             assert int(rank) in blamed[0]["ranks"], (section, text)
-    if blamed and blamed[0]["kind"] == "hang":
-        assert all(said[each].startswith("Mend the hang first.") for each in ("plan", "whatif"))
+    failure = blamed[0]["kind"] if blamed and blamed[0]["kind"] in ("hang", "crash") else None
+    if failure := "lack of memory" if "Memory ran out" in report["verdict"] else failure:
+        assert all(
+            said[each].startswith(f"Mend the {failure} first.") for each in ("plan", "whatif")
+        )
     elif first := next((f for f in findings if f["saving_ms"]), None):
         assert not report["plan"] or report["plan"][0]["kind"] == first["kind"]
         if (text := said.get("whatif", "")).startswith("Without"):
@@ -133,8 +138,22 @@ def test_the_sections_agree_with_the_summary(kind, tmp_path):
     assert ranks in (None, report["findings"][0]["ranks"])
     assert opened_by(page, 0)[:1] == ([event] if event else [])
     check_agreement(page, report)
-    if ranks and first != "hang":
+    if ranks and first not in ("hang", "crash"):
         assert chart_data(page, "heat")[0]["highest"][0]["rank"] in ranks
+
+
+@pytest.mark.parametrize("kind", ["straggler", "loader", "crashed", "out of memory"])
+def test_a_diff_s_page_agrees_with_the_report_of_the_run_after(kind, tmp_path):
+    write, _, ranks, event = PAGES[kind]
+    write(tmp_path / "after")
+    synchronous_job(tmp_path / "before", [[0] * 4] * 4)
+    before, after = (stepscope.load(tmp_path / name)._loaded for name in ("before", "after"))
+    diff = compare(before, after)
+    page = diff_page(before, after, diff)
+    assert html.escape(diff.verdict) in page
+    assert opened_by(page, 0)[:1] == ([event] if event else [])
+    named = re.findall(r"\b[Rr]ank (\d+)", conclusions(page)["timeline"])
+    assert set(map(int, named)) == set(ranks or [])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from stepscope.analysis.documents.report import Report
 from stepscope.analysis.documents.whatif import WhatIf
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.failure import KINDS
+from stepscope.analysis.findings.kinds.memory import MemoryRisk
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.selection import keyed_steps
 from stepscope.analysis.job.step_time import untraced_slowdowns
@@ -142,7 +143,12 @@ def _messages(report: Report, *kinds: str) -> list[str]:
 
 
 def _mend_first(report: Report) -> str:
-    return "".join(f"Mend the {f.kind} first. " for f in report.findings[:1] if f.kind in KINDS)
+    match report.findings:
+        case [Finding(details=MemoryRisk(risk="out_of_memory")), *_]:
+            return "Mend the lack of memory first. "
+        case [Finding(kind=kind), *_] if kind in KINDS:
+            return f"Mend the {kind} first. "
+    return ""
 
 
 def _plan(report: Report, job: Job) -> str | None:

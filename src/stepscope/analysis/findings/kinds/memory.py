@@ -134,4 +134,5 @@ def _finding(
         evidence=evidence,
         fix=fix,
         details=details,
+        priority=2 if details.risk == "out_of_memory" else 0,  # as for any failure
     )
