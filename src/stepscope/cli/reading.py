@@ -31,8 +31,8 @@ def opened(
     scheduler, patterns = reading["scheduler"], (reading["marker"], reading["communication"])
     with dask_executor(scheduler) if scheduler else nullcontext() as executor:
         with _progress_bar() as watcher:
-            choices = reading["run"], reading["layout"], keep_events
-            loaded = read_job(paths, *patterns, executor, tables, watcher, *choices)
+            choices = reading["run"], reading["layout"]
+            loaded = read_job(paths, *patterns, executor, tables, watcher, *choices, keep_events)
         yield loaded
 
 

@@ -116,4 +116,4 @@ class Intervals:
         opened = np.searchsorted(self.starts, instants, side="right")
         if not len(self.starts):
             return np.asarray(opened > 0)
-        return np.asarray((opened > 0) & (self.ends.take(opened - 1) > instants))
+        return np.asarray((opened > 0) & np.less(instants, self.ends.take(opened - 1)))

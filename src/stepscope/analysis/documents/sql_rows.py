@@ -19,6 +19,7 @@ from stepscope.trace.meter_schema import AMOUNT
 from stepscope.trace.rank_trace import RankTrace
 
 _EVENTS_AT_ONCE = 2_000_000
+_ROWS_A_FRAME = 1 << 17
 
 
 class _WindowRows(NamedTuple):
@@ -33,12 +34,13 @@ def events(loaded: LoadedJob, sides: list[str]) -> Iterator[tuple[str, pl.DataFr
         traces = loaded.fetch([(source.window, None) for source in batch])
         for (rank, _, first_id), trace in zip(batch, traces, strict=True):
             for side in sides:
-                rows = _labelled(trace, side, first_id).with_columns(
-                    pl.col("start_ns", "end_ns") + loaded.job.matching.offsets.get(rank, 0),
-                    rank=pl.lit(rank, pl.Int64),
-                    ms=pl.col("duration_ns") / 1e6,
-                )
-                yield side, rows
+                for rows in _labelled(trace, side, first_id).iter_slices(_ROWS_A_FRAME):
+                    rows = rows.with_columns(
+                        pl.col("start_ns", "end_ns") + loaded.job.matching.offsets.get(rank, 0),
+                        rank=pl.lit(rank, pl.Int64),
+                        ms=pl.col("duration_ns") / 1e6,
+                    )
+                    yield side, rows
 
 
 def _batches(job: Job) -> Iterator[list[_WindowRows]]:

@@ -22,7 +22,7 @@ def side_table(trace: RankTrace, side: str, first_id: int) -> pl.DataFrame:
     step[issued >= follow(ints(steps, "closes"), step)] = -1
     return table.with_columns(
         pl.when(pl.col(links) >= 0).then(pl.col(links).cast(pl.Int64) + first_id),
-        pl.col("kind").cast(pl.String),
+        pl.col("kind").cast(pl.Categorical),
         side=pl.lit(side),
         id=pl.int_range(pl.len(), dtype=pl.Int64) + first_id + len(host) * (side == "device"),
         start_ns=pl.col("start") + origin,

@@ -1,5 +1,6 @@
 """`stepscope sql`."""
 
+import gc
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,6 +47,7 @@ def sql(
     with opened(paths, reading, keep_events=reads_events(query)) as loaded:
         notices = loaded.with_all_captures.job.notices
         batches = database.answer(query, loaded.with_all_captures)
-    del loaded  # its events would stay in memory while the rows are printed
+    del loaded
+    gc.collect()  # else its events would stay in memory while the rows are printed
     print_rows(batches, json, csv, limit, answer_view, "No rows.")
     warn(notices)

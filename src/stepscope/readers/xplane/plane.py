@@ -206,7 +206,7 @@ class _StatNames:
 def _find(ids: Ints, known: Ints) -> Ints:
     """Where each id is among the sorted known ones; one past their end if it is not."""
     if len(known) and int(known[-1]) - int(known[0]) == len(known) - 1:  # as writers number them
-        return np.minimum((ids - known[0]).view(np.uint64), len(known)).view(np.int64)
+        return np.asarray(np.minimum((ids - known[0]).view(np.uint64), len(known)), np.int64)
     rows = np.searchsorted(known, ids)
     return np.where(np.append(known, 0)[rows] == ids, rows, len(known))
 

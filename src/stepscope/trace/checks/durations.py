@@ -21,7 +21,7 @@ def absurd_host_events(host: pl.DataFrame, device: pl.DataFrame) -> Mask:
     first = min(ends.min(), ints(device, "end").min(initial=NEVER))
     # One that begins far too early is one that ends far too late, if time runs backwards.
     overlong = _overlong(host, starts, ends, last) | _overlong(host, -ends, -starts, -first)
-    return overlong | (ends > last + _HOUR_NS)
+    return np.asarray(overlong | (ends > last + _HOUR_NS))
 
 
 def _overlong(host: pl.DataFrame, starts: Ints, ends: Ints, last: int) -> Mask:

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.trace.columns import in_categories, ints
-from stepscope.trace.intervals import Ints
+from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, tensor_core_use
 from stepscope.trace.links import called_operators
 from stepscope.trace.rank_trace import RankTrace
@@ -17,7 +17,12 @@ def of_trace(trace: RankTrace) -> pl.DataFrame:
     use, is_arithmetic = np.zeros(len(work.ns), np.int8), work.of_class(*ARITHMETIC_CLASSES)
     use[is_arithmetic] = tensor_core_use(work.name.filter(is_arithmetic)) * work.on_device
     opaque = in_categories(trace.device, "graph")[work.row] if work.on_device else False
-    sums = {"ns": 1, "on_cores_ns": use > 0, "off_cores_ns": use < 0, "in_graphs_ns": opaque}
+    sums: dict[str, Mask | bool] = {
+        "ns": True,
+        "on_cores_ns": use > 0,
+        "off_cores_ns": use < 0,
+        "in_graphs_ns": opaque,
+    }
     kept = ~trace.steps.paused.holds(work.issued)
     columns = {
         name: np.bincount(work.classes, work.ns * counted * kept, len(CLASSES)).astype(np.int64)

@@ -53,11 +53,13 @@ def event_table(job: Job, stretch: Stretch, matched: pl.DataFrame) -> pl.DataFra
     """`above` is the row that encloses or launched an event; `matched` is from `arrivals`."""
     trace = stretch.trace
     events = pl.concat([_host(trace), _device(trace)], how="diagonal_relaxed")
+    # In one piece, so that no use of a column copies it. An empty one takes no memory.
+    events = pl.DataFrame([c.rechunk() if c.count() else c.clear(len(c)) for c in events])
     work, classes = trace.compute, np.full(len(events), -1)
     classes[work_rows(trace)] = work.classes
     if not work.on_device and trace.breakdown.parts:
         classes[unknown_calls(trace)] = CLASSES.index("other")
-    events = events.with_columns(take(pl.Series("class", CLASSES, pl.Categorical), classes))
+    events = events.hstack([take(pl.Series("class", CLASSES, pl.Categorical), classes)])
     offset = job.matching.offsets.get(stretch.rank, 0)
     calls = trace.collectives.select(
         "collective", pl.col("start") + offset, size="bytes", elements="elements"
@@ -72,11 +74,11 @@ def event_table(job: Job, stretch: Stretch, matched: pl.DataFrame) -> pl.DataFra
         at[collective_rows(trace) + len(trace.host) * communicates_on_device(trace)] = np.arange(
             len(calls)
         )
-    columns = (take(column, at) for column in calls.drop("rank", "start"))
     # In the page's numbers, 0 stands for none.
-    return events.with_columns(columns).with_columns(
-        pl.col("instance", "awaited") + 1, bytes=pl.coalesce("size", "bytes")
+    calls = calls.drop("rank", "start").with_columns(
+        pl.col("instance", "awaited").cast(pl.Int32) + 1
     )
+    return events.hstack([take(column, at) for column in calls])
 
 
 def work_rows(trace: RankTrace) -> Ints:
@@ -88,6 +90,7 @@ def described(events: pl.DataFrame, short_names: Mapping[str, str]) -> pl.DataFr
     """Adds the texts as people read them. That is slow, so it is for the kept events alone."""
     work = events.select(pl.when("on_device").then("name")).to_series()
     return events.with_columns(
+        bytes=pl.coalesce("size", "bytes"),
         name=pl.coalesce(rewrite(work, demangled), "name"),
         short=rewrite(work, short_names.__getitem__),
         shapes=rewrite(events["shapes"], _shapes),

@@ -11,7 +11,7 @@ from stepscope.render.page.timeline.highlights import Highlight
 from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.render.page.timeline.texts import Texts
 from stepscope.trace.columns import follow, in_blocks, ints
-from stepscope.trace.intervals import Intervals, Ints, Mask, distinct
+from stepscope.trace.intervals import Intervals, Ints, Mask, distinct, places_of
 
 # For the whole page; its tracks share them.
 _EVENTS = 150_000
@@ -84,7 +84,7 @@ def track(
     in_steps = _in_steps(events, Intervals.of(*stretch.bounds))
     priorities = _priorities(events, in_steps, stretch, featured)
     kept = _best(np.where(ints(events, "place") >= 0, priorities, np.inf), int(_EVENTS * share))
-    shown = events.filter(kept).sort("place", "start", -pl.col("end"), maintain_order=True)
+    shown = events[np.flatnonzero(kept)].sort("place", "start", -pl.col("end"), maintain_order=True)
     numbers = np.full(len(events), -1)
     numbers[ints(shown, "row")] = np.arange(len(shown))
     cells, parts = int(_OTHER_CELLS * share), stretch.trace.breakdown.parts
@@ -156,25 +156,25 @@ def _priorities(
     """
     is_featured = stretch.steps["key"].is_in(list(featured)).to_numpy()
     weights = np.where(is_featured, max(len(is_featured) / 2, 1), 1)
-    length, marked = pl.col("end") - pl.col("start"), pl.col("marks") > 0
-    seeds = events.select("row", "name", "on_device", "start", marked=marked, length=length)
-    seeds = seeds.filter(in_steps).sort("length", descending=True, maintain_order=True)
-    step = (np.searchsorted(stretch.bounds[0], ints(seeds, "start"), "right") - 1).clip(0)
-    seeds = seeds.with_columns(step=step, weight=weights[step])
-    is_first = pl.col("name").is_first_distinct()
-    order = pl.int_range(pl.len()).over("step", "on_device", "marked") / pl.col("weight")
-    is_example = is_first & (is_first.cum_sum() <= _EXAMPLES)
-    ranked = seeds.select(
-        pl.when(is_example).then(is_first.cum_sum().cast(pl.Float64) - _EXAMPLES).otherwise(order)
-    )
-    priorities, rows = np.full(len(events), np.inf), ints(seeds, "row")
-    priorities[rows] = ranked.to_series().to_numpy()
-    above, forward = ints(events, "above"), ints(events, "forward")
+    starts, rows = ints(events, "start"), np.flatnonzero(in_steps)
+    rows = rows[np.argsort((starts - ints(events, "end"))[rows], kind="stable")]
+    steps = (np.searchsorted(stretch.bounds[0], starts, "right") - 1).clip(0).astype(np.int32)
+    kinds = events.select(2 * pl.col("on_device").cast(pl.Int8) + (pl.col("marks") > 0)).to_series()
+    priorities = np.full(len(events), np.inf)
+    for group, places in places_of((4 * steps + kinds.to_numpy())[rows]):
+        priorities[rows[places]] = np.arange(len(places)) / weights[group // 4]
+    examples = rows[events["name"].gather(rows).is_first_distinct().to_numpy()][:_EXAMPLES]
+    priorities[examples] = np.arange(1, len(examples) + 1) - _EXAMPLES
+    links_of = ints(events, "above"), ints(events, "forward")
     while len(rows):
-        targets, values = np.r_[above[rows], forward[rows]], np.tile(priorities[rows], 2)
-        sooner = (targets >= 0) & (values < priorities[targets])
-        np.minimum.at(priorities, targets[sooner], values[sooner])
-        rows = distinct(targets[sooner])
+        is_sooner = np.zeros(len(events), bool)
+        for links in links_of:
+            for block in in_blocks(len(rows)):
+                targets, values = links[rows[block]], priorities[rows[block]]
+                sooner = (targets >= 0) & (values < priorities[targets])
+                np.minimum.at(priorities, targets[sooner], values[sooner])
+                is_sooner[targets[sooner]] = True
+        rows = np.flatnonzero(is_sooner)
     return priorities
 
 
@@ -186,13 +186,13 @@ def _best(priorities: np.ndarray, most: int) -> Mask:
 def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> dict[str, Raw]:
     starts, lengths = ints(shown, "start"), ints(shown, "end") - ints(shown, "start")
     columns = {"lane": ints(shown, "place"), "advance": np.diff(starts, prepend=origin)}
-    columns |= {name: ints(shown, name, 0) for name in (*NUMBERS, "marks")}
     for name in ("above", "forward"):
         targets = follow(numbers, ints(shown, name))
         columns[name] = np.where(targets >= 0, np.arange(len(shown)) - targets, 0)
     longest_first = np.argsort(-lengths, kind="stable")
     told, back = described(shown[longest_first], texts.short_names), np.argsort(longest_first)
-    columns |= {name: texts.numbers(told[name])[back] for name in TEXTS}
+    columns |= {n: ints(told, n, 0)[back] for n in (*NUMBERS, "marks") if told[n].count()}
+    columns |= {n: texts.numbers(told[n])[back] for n in TEXTS if told[n].count()}
     filled = {name: column for name, column in columns.items() if column.any()} | {
         "length": lengths
     }
