@@ -13,7 +13,8 @@ import signal
 import subprocess
 import sys
 import time
-from itertools import pairwise
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
@@ -38,33 +39,40 @@ SCRIPTS = {
     "regression": ("examples/regression", "main.py", None),
 }
 ENVIRONMENT = {**os.environ, "PYTHONPATH": ".", "PYTHONUNBUFFERED": "1"}
-ROUNDS, SECONDS = 4, 3
+LAUNCHES, TURNS, TURN_S = 3, 12, 0.4
 
 
-def own_pace(folder, command, prefix):
-    """The median time from one of the script's progress lines to the next, after the third."""
+def own_paces(folder, command, prefix):
+    """Yields the seconds between the script's progress lines in each turn, and stops it between."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "start_new_session": True}
     with subprocess.Popen(
         [sys.executable, *command], cwd=folder, env=ENVIRONMENT, **options
     ) as job:
-        times = []
-        for line in job.stdout:
-            if line.startswith(prefix.encode()):
-                times.append(time.monotonic())
-                if len(times) > 6 and times[-1] - times[3] > SECONDS:
-                    break
-        os.killpg(job.pid, signal.SIGKILL)
-    return median(after - before for before, after in pairwise(times[3:]))
+        progress = (line for line in job.stdout if line.startswith(prefix.encode()))
+        try:
+            list(islice(progress, 4))
+            while True:
+                os.killpg(job.pid, signal.SIGCONT)
+                next(progress)
+                start, count = time.monotonic(), 0
+                while (seconds := time.monotonic() - start) < TURN_S:
+                    next(progress)
+                    count += 1
+                os.killpg(job.pid, signal.SIGSTOP)
+                yield seconds / count
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
 
 
 def own_gain(folder, patch, command, prefix):
+    """The two versions take short turns, since a shared machine's speed drifts within seconds."""
     patched = shutil.copytree(folder, folder.with_name("patched"))
     subprocess.run(["patch", "-sp1", "-i", patch], cwd=patched, check=True)
     ratios = []
-    for number in range(ROUNDS):
-        order = [folder, patched][:: -1 if number % 2 else 1]
-        paces = {each: own_pace(each, command, prefix) for each in order}
-        ratios.append(paces[folder] / paces[patched])
+    for _ in range(LAUNCHES):
+        old, new = (own_paces(each, command, prefix) for each in (folder, patched))
+        with closing(old), closing(new):
+            ratios.append(median(next(old) / next(new) for _ in range(TURNS)))
     return f"{geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
