@@ -45,7 +45,7 @@ from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 analysis.get_temporal_breakdown(visualize=False)
 analysis.get_gpu_kernel_breakdown(visualize=False)
-analysis.get_idle_time_breakdown(visualize=False)
+analysis.get_idle_time_breakdown(ranks=list(analysis.t.traces), visualize=False)
 """
 XPROF = """
 import glob, sys
@@ -94,8 +94,8 @@ def made(name, write, *arguments):
 
 # Each label's file, its peer, and whether it gets all commands or only `report`.
 INPUTS = {
-    "torch small": (partial(real, "torch/h100-stacks-shapes"), "HTA", True),
-    "torch vLLM": (partial(real, "torch/vllm-steps"), "HTA", True),
+    "torch small": (partial(real, "torch/h100-stacks-shapes"), None, True),
+    "torch real": (partial(real, "torch/memory-events"), "HTA", True),
     "torch varied": (partial(made, "varied.json", profiles.varied_batches), None, True),
     "torch repeated": (partial(tiled_trace, profiles.COPIES), None, False),
     "torch gzipped": (lambda: gzipped(tiled_trace(profiles.COPIES)), None, False),
