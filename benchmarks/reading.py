@@ -20,7 +20,11 @@ from inputs import KEPT, ROOT, SHARED, gzipped, tiled_trace
 from side_by_side import measure
 
 STEPSCOPE = [sys.executable, "-m", "stepscope"]
-LOAD = [sys.executable, "-c", "import sys, stepscope; eval(sys.argv[1])"]
+LOAD = [
+    sys.executable,
+    "-c",
+    "import sys, stepscope; run = stepscope.load('{in}'); eval(sys.argv[1])",
+]
 # Each label's command, and its aims for time and memory against `report`.
 COMMANDS = {
     "report": ([*STEPSCOPE, "report", "{in}"], None, None),
@@ -36,8 +40,8 @@ COMMANDS = {
     "export": ([*STEPSCOPE, "export", "{in}", "-o", "{out}.json"], 1.5, None),
     "sql, a sum": ([*STEPSCOPE, "sql", "SELECT sum(ms) FROM host", "{in}"], None, None),
     "sql, all rows": ([*STEPSCOPE, "sql", "FROM host", "{in}", "--json"], None, 1.5),
-    "load().report()": ([*LOAD, "stepscope.load('{in}').report()"], None, None),
-    "load().events(0)": ([*LOAD, "stepscope.load('{in}').events(0)"], None, None),
+    "load().report()": ([*LOAD, "run.report()"], None, None),
+    "load().events()": ([*LOAD, "run.events(run.steps()['ranks'][0]['rank'])"], None, None),
 }
 HTA = """
 import sys

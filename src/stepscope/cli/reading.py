@@ -11,9 +11,10 @@ from rich.text import Text
 
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.cli.options import Reading
+from stepscope.readers.source import Watcher
 from stepscope.render.formats import rows_as_csv, rows_as_json
 from stepscope.render.terminal.console import console
-from stepscope.store.loading import Watcher, read_job
+from stepscope.store.loading import read_job
 from stepscope.store.workers import dask_executor
 
 _QUIET_SECONDS = 0.5
@@ -65,7 +66,7 @@ def _pieces(batches: Iterable[pl.DataFrame], limit: int) -> Iterator[pl.DataFram
 def _progress_bar() -> Iterator[Watcher]:
     """Appears on a terminal only, and only once reading takes a while."""
     if not sys.stderr.isatty():
-        yield lambda done, total: None
+        yield lambda total: lambda size: None
         return
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
@@ -73,12 +74,17 @@ def _progress_bar() -> Iterator[Watcher]:
     bar = Progress(*columns, console=console(stderr=True), transient=True, auto_refresh=False)
     task, due = bar.add_task(""), time.monotonic() + _QUIET_SECONDS
 
-    def watch(done: int, total: int) -> None:
+    def advance(size: int) -> None:
         nonlocal due
+        bar.advance(task, size)
         if time.monotonic() >= due:
             due = time.monotonic() + 0.1
             bar.start()
-            bar.update(task, completed=done, total=total, refresh=True)
+            bar.refresh()
+
+    def watch(total: int) -> Callable[[int], None]:
+        bar.update(task, completed=0, total=total)
+        return advance
 
     try:
         yield watch

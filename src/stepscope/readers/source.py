@@ -26,6 +26,7 @@ _CRUMB_BYTES = 8
 _CUT, _CORRUPT = "its compressed stream is cut short", "its compressed stream is damaged"
 
 Progress = Callable[[int], None]  # called with the number of bytes just read from the disk
+Watcher = Callable[[int], Progress]  # called with the number of bytes that are about to be read
 
 
 class DenseFileError(Exception):

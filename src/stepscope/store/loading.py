@@ -1,6 +1,6 @@
 """From paths to a loaded job."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +18,7 @@ from stepscope.common.axes import parse_layout
 from stepscope.common.errors import InputError, UsageError
 from stepscope.common.text import compile_pattern
 from stepscope.readers import formats
-from stepscope.readers.source import unpacked_size
+from stepscope.readers.source import Watcher, unpacked_size
 from stepscope.store.cache import cache_folder, state_of
 from stepscope.store.hangs import read_state
 from stepscope.store.inputs import Rejects, find_inputs
@@ -28,7 +28,6 @@ from stepscope.store.snapshots import read_snapshots
 from stepscope.store.workers import local_pool, run_all
 
 Summary = list[Window] | InputError
-Watcher = Callable[[int, int], None]  # told the bytes that are done, and their total
 MOST_HELD = 64  # files whose tables stay in memory
 _KEPT_EVENTS = 4_000_000  # of all files together, so that they need not be parsed again
 
@@ -39,7 +38,7 @@ def read_job(
     communication: str | None = None,
     executor: Executor | None = None,
     tables: Collection[str] = tuple(TABLES),
-    watcher: Watcher = lambda done, total: None,
+    watcher: Watcher = lambda total: lambda size: None,
     run: int | None = None,
     layout: str | None = None,
     keep_events: bool = True,
@@ -104,30 +103,17 @@ def _summaries(
 
     recalled = [kept(recall_summary(task, keeping.tables) or []) for task in tasks]
     missed = [task for task, windows in zip(tasks, recalled, strict=True) if not windows]
-    made = iter(_summarise(missed, keeping, executor, watcher, kept))
-    return [windows or next(made) for windows in recalled]
-
-
-def _summarise(
-    tasks: list[Task],
-    keeping: Keeping,
-    executor: Executor | None,
-    watcher: Watcher,
-    kept: Callable[[Summary], Summary],
-) -> list[Summary]:
-    total, done = sum(task.size for task in tasks), 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        watcher(min(done, total), total)
+    advance = watcher(sum(task.size for task in missed))
 
     def arrived(index: int, summary: Summary) -> Summary:
-        advance(tasks[index].size)
+        advance(missed[index].size)
         return kept(summary)
 
-    pool = nullcontext(executor) if executor else local_pool([unpacked_size(t.path) for t in tasks])
-    with pool as workers:
-        if workers is None:
-            return [kept(summarise_file(t, keeping, advance)) for t in tasks]
-        return run_all(workers, summarise_file, [(task, keeping) for task in tasks], arrived)
+    sizes = (unpacked_size(task.path) for task in missed)
+    with nullcontext(executor) if executor else local_pool([*sizes]) as pool:
+        if pool:
+            made = run_all(pool, summarise_file, [(task, keeping) for task in missed], arrived)
+        else:
+            made = [kept(summarise_file(task, keeping, advance)) for task in missed]
+    made.reverse()
+    return [windows or made.pop() for windows in recalled]

@@ -104,11 +104,8 @@ def _completed(entry: Entry, tables: Collection[str]) -> list[Window] | None:
 
 def extract(task: Task, wanted: Wanted) -> dict[int, RankTrace]:
     """For the file's traces by index: the steps with the given numbers, or everything."""
-    return recall_events(task, wanted) or {
-        index: trace if (numbers := wanted[index]) is None else trace.only(numbers)
-        for index, trace in enumerate(_parse(task, None))
-        if index in wanted
-    }
+    traces = enumerate(_parse(task, None))
+    return recall_events(task, wanted) or {i: t.only(wanted[i]) for i, t in traces if i in wanted}
 
 
 def recall_events(task: Task, wanted: Wanted) -> dict[int, RankTrace] | None:
@@ -117,17 +114,14 @@ def recall_events(task: Task, wanted: Wanted) -> dict[int, RankTrace] | None:
     for index, numbers in wanted.items():
         if (whole := entry.get(f"events-{index}")) is None:
             return None
-        found[index] = whole if numbers is None else whole.only(numbers)
+        found[index] = whole.only(numbers)
     return found
 
 
 def _kept_events(window: Window, numbers: list[int] | None) -> RankTrace | None:
     """Those steps, or everything, if the window has kept them."""
-    whole, excerpt = window.whole, window.excerpt
-    if whole:
-        return whole if numbers is None else whole.only(numbers)
-    if excerpt is None or numbers is None:
-        return None
+    if window.whole or not (excerpt := window.excerpt) or numbers is None:
+        return window.whole and window.whole.only(numbers)
     if not set(numbers) <= set(held := excerpt.steps.table["step"]):
         return None
     return excerpt if len(numbers) == len(held) else excerpt.only(numbers)

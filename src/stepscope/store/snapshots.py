@@ -1,6 +1,5 @@
 """Reduces memory snapshots, here or on a cluster's workers."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from stepscope.analysis.rank.memory.snapshot import of_snapshot
 from stepscope.analysis.rank.memory.usage import MemoryUsage
 from stepscope.common.errors import InputError, Notice
 from stepscope.readers import formats, snapshot
+from stepscope.readers.source import Watcher
 from stepscope.store.capped import capped
 from stepscope.store.inputs import Input, Rejects
 from stepscope.store.workers import Result, run_all
@@ -18,19 +18,11 @@ Usages = list[tuple[MemoryUsage, list[Notice]]]
 
 
 def read_snapshots(
-    inputs: list[Input],
-    rejects: Rejects,
-    executor: Executor | None,
-    watcher: Callable[[int, int], None],
+    inputs: list[Input], rejects: Rejects, executor: Executor | None, watcher: Watcher
 ) -> tuple[list[MemoryUsage], list[Notice]]:
     """On this machine one at a time, since a loaded snapshot takes many times its file's size."""
     inputs = [item for item in inputs if item.format == formats.SNAPSHOT]
-    total, done = sum(item.size for item in inputs), 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        watcher(min(done, total), total)
+    advance = watcher(sum(item.size for item in inputs))
 
     def arrived(index: int, result: Result) -> Result:
         advance(inputs[index].size)

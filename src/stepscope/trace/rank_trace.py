@@ -44,8 +44,10 @@ class RankTrace(Trace):
         """The derived tables are quicker to make again than to send or store."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def only(self, numbers: Collection[int]) -> Self:
-        """Returns a trace of just these consecutive steps, with their events."""
+    def only(self, numbers: Collection[int] | None) -> Self:
+        """Returns a trace of just these consecutive steps, with their events; for None, all."""
+        if numbers is None:
+            return self
         table = self.steps.table.filter(pl.col("step").is_in(list(numbers)))
         span = (table["opens"][0], table["end"][-1]) if len(table) else (1, 0)
         return replace(cut(self, *span), steps=replace(self.steps, table=table))

@@ -8,7 +8,7 @@ import polars as pl
 from stepscope.common import markers
 from stepscope.trace.columns import search
 from stepscope.trace.intervals import Mask
-from stepscope.trace.kernels.names import function_name
+from stepscope.trace.kernels.names import function_name, of_each
 
 INPUT = re.compile(rf"^(enumerate\(DataLoader\)|{re.escape(markers.INPUT)}$|(?i:data[ _]?load))")
 INPUT_STAGE = re.compile(r"^\[DALI\]\[Executor\] RunCPU")  # on a thread beside the loop
@@ -83,6 +83,6 @@ _EXPERTS_EXCHANGE = re.compile(
 
 def communicates(kernels: pl.Series) -> Mask:
     """Inductor names a kernel after the operators that it fused, collectives among them."""
-    names = pl.Series(list(map(function_name, kernels.to_list())), dtype=pl.String)
+    names = of_each(function_name, kernels)
     found = search(names, _COMMUNICATION) | search(names, _EXPERTS_EXCHANGE)
     return np.asarray(found & ~names.str.starts_with("triton_").to_numpy())

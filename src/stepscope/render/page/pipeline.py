@@ -29,7 +29,6 @@ class DrawnSchedule(Struct):
     step_ms: float  # from the first pass's start to the last one's end
     microbatches: int
     bubble_fraction: float
-    ideal_fraction: float | None
     lanes: list[StageLane]
 
 
@@ -90,7 +89,6 @@ def drawn_schedule(job: Job) -> DrawnSchedule | None:
         step_ms=ns / 1e6,
         microbatches=workers.microbatches,
         bubble_fraction=found.bubble_fraction,
-        ideal_fraction=usual.ideal_bubble if usual else None,
         lanes=[StageLane(*row) for row in lanes.sort("stage").rows()],
     )
 

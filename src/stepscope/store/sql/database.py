@@ -17,7 +17,6 @@ from stepscope.store.spilling import Scratch
 from stepscope.store.sql.catalog import CATALOG
 from stepscope.trace.schema import conform
 
-_ROWS_AT_ONCE = 32_768
 _TYPES = {int: pl.Int64(), float: pl.Float64(), str: pl.Categorical(), bool: pl.Boolean()}
 _FOREIGN_TYPE = re.compile(r"\b(INTERVAL|UNION)\b")
 _OF_JOB = {
@@ -49,9 +48,8 @@ class Database:
         )
         for name in CATALOG:
             self._start(name)
-            self._connection.read_parquet(f"{self._scratch.path}/{name}/*.parquet").create_view(
-                name
-            )
+            files = f"{self._scratch.path}/{name}/*.parquet"
+            self._connection.read_parquet(files).create_view(name)
 
     def check(self, query: str) -> duckdb.DuckDBPyRelation:
         try:
@@ -75,6 +73,8 @@ class Database:
                 yield from (_without_decimals(pl.DataFrame(batch)) for batch in stream)
             yield _without_decimals(pl.DataFrame(relation.limit(0)))
         except (duckdb.Error, RuntimeError) as error:  # the second is the stream's
+            if "Query interrupted" in str(error):
+                raise KeyboardInterrupt from None
             raise UsageError(_explained(error, query)) from None
 
     def _fill(self, names: list[str], loaded: LoadedJob) -> None:
@@ -96,9 +96,7 @@ class Database:
         schema = {column: _TYPES[kind] for column, kind in CATALOG[name].columns.items()}
         path = Path(self._scratch.path, name, f"{next(self._numbers):07}.parquet")
         try:
-            conform(rows, schema).write_parquet(
-                path, compression="lz4", statistics=False, row_group_size=_ROWS_AT_ONCE
-            )
+            conform(rows, schema).write_parquet(path, compression="lz4", statistics=False)
         except OSError as error:
             raise StepscopeError(f"no room for the SQL tables; set TMPDIR: {error}") from None
 

@@ -12,7 +12,7 @@ import polars as pl
 
 from stepscope.trace.columns import by_distinct, search
 from stepscope.trace.intervals import Ints, Mask
-from stepscope.trace.kernels.names import all_demangled, all_short
+from stepscope.trace.kernels.names import all_demangled, of_each, short_name
 
 CLASSES = (
     "other",
@@ -158,7 +158,7 @@ def _of_kernels(classify: Callable[[pl.Series], Ints]) -> Callable[[pl.Series], 
 
 @_of_kernels
 def kernel_classes(kernels: pl.Series) -> Ints:
-    found = _first(_KERNEL_RULES, all_short(kernels))
+    found = _first(_KERNEL_RULES, of_each(short_name, kernels))
     found[found == 0] = _first(_TEMPLATE_RULES, all_demangled(kernels.filter(found == 0)))
     return found
 
@@ -171,7 +171,7 @@ def multiplies(kernels: pl.Series) -> Mask:
 @_of_kernels
 def tensor_core_use(kernels: pl.Series) -> Ints:
     """Returns 1 where a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
-    is_off = search(all_short(kernels), _OFF_TENSOR_CORES)
+    is_off = search(of_each(short_name, kernels), _OFF_TENSOR_CORES)
     return np.where(is_off, -1, search(all_demangled(kernels), _ON_TENSOR_CORES))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import filterfalse
 
@@ -65,15 +65,11 @@ def short_name(kernel: str) -> str:
 
 def all_demangled(kernels: pl.Series) -> pl.Series:
     is_mangled = kernels.cast(pl.String).str.starts_with("_Z").any()
-    return (
-        pl.Series(list(map(demangled, kernels.to_list())), dtype=pl.String)
-        if is_mangled
-        else kernels
-    )
+    return of_each(demangled, kernels) if is_mangled else kernels
 
 
-def all_short(kernels: pl.Series) -> pl.Series:
-    return pl.Series(list(map(short_name, kernels.to_list())), dtype=pl.String)
+def of_each(change: Callable[[str], str], kernels: pl.Series) -> pl.Series:
+    return pl.Series(list(map(change, kernels.to_list())), dtype=pl.String)
 
 
 def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
@@ -83,12 +79,14 @@ def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
         alike[_clipped(short_name(kernel))].append(kernel)
     names, taken = {}, Counter[str]()
     for short, members in alike.items():
+        if len(members) == 1:
+            names[members[0]] = short
+            continue
         # A type tells more than a number does.
         word = _PART if short.endswith("…") else _WORD
-        compared = members if members[1:] else []
-        texts = {member: demangled(member).removeprefix("void ") for member in compared}
+        texts = {member: demangled(member).removeprefix("void ") for member in members}
         words = {m: sorted(word.findall(text), key=_is_number) for m, text in texts.items()}
-        for member, telling in (_telling_words(words, _MOST_WORDS) or {members[0]: []}).items():
+        for member, telling in _telling_words(words, _MOST_WORDS).items():
             name = f"{short} [{', '.join(telling)}]" if telling else short
             taken[name] += 1
             names[member] = name if taken[name] == 1 else f"{name} #{taken[name]}"
