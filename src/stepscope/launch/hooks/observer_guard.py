@@ -1,7 +1,8 @@
 """Keeps the meter's FLOP observer out of harm's way when hooks, not `with` blocks, bound a step."""
 
-import inspect
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -51,7 +52,4 @@ class ObserverGuard:
 
 
 def _in_compiled_call() -> bool:
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        frame = frame.f_back
-    return frame is not None
+    return any(each.f_code.co_name == "compile_wrapper" for each, _ in walk_stack(sys._getframe()))

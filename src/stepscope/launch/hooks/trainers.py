@@ -1,26 +1,14 @@
 """What only a library can tell: its real update, and its chores between steps."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
 from types import ModuleType
-from typing import Any
 
 from stepscope.launch.hooks.auto_meter import EVALUATION, meter
-from stepscope.launch.hooks.torch_loop import Method, as_update, patch
+from stepscope.launch.hooks.torch_loop import as_update, patch
 
-
-def _inside(block: Callable[[], AbstractContextManager[None]], method: Method) -> Method:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with block():
-            return method(*args, **kwargs)
-
-    return wrapped
-
-
-_as_evaluation = partial(_inside, partial(meter.paused, EVALUATION))
-_as_checkpoint = partial(_inside, partial(meter.paused, "checkpoint"))
-_as_set_up = partial(_inside, meter.setting_up)
+# As decorators, these enter a new block for each call.
+_as_evaluation = meter.paused(EVALUATION)
+_as_checkpoint = meter.paused("checkpoint")
+_as_set_up = meter.setting_up()
 
 
 def watch_accelerate(module: ModuleType) -> None:

@@ -1,6 +1,5 @@
 """Splits a step of TRL's online trainers into rollout, reward and weight sync."""
 
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,18 +15,14 @@ from stepscope.live.meter.timing.region_times import timed
 def watch_trainer(module: ModuleType) -> None:
     trainer = getattr(module, "GRPOTrainer", None) or module.RLOOTrainer
     patch(trainer, "_generate_and_score_completions", _as_rollout)
-    patch(trainer, "_calculate_rewards", partial(_as_part, REWARD))
+    patch(trainer, "_calculate_rewards", timed(REWARD))
     patch(trainer, "compute_loss", _as_loss)
     if hasattr(trainer, "_move_model_to_vllm"):  # earlier releases have no VLLMGeneration
-        patch(trainer, "_move_model_to_vllm", partial(_as_part, WEIGHT_SYNC))
+        patch(trainer, "_move_model_to_vllm", timed(WEIGHT_SYNC))
 
 
 def watch_vllm(module: ModuleType) -> None:
-    patch(module.VLLMGeneration, "sync_weights", partial(_as_part, WEIGHT_SYNC))
-
-
-def _as_part(name: str, method: Method) -> Method:
-    return timed(name)(method)
+    patch(module.VLLMGeneration, "sync_weights", timed(WEIGHT_SYNC))
 
 
 def _as_rollout(generate: Method) -> Method:

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from typing import Any, Literal, Protocol, Self
@@ -181,14 +181,8 @@ class Meter:
         if not isinstance(name, str):
             raise UsageError(f'paused takes a name, such as "eval", not {name!r}')
         recorder = self._ensure_recorder()
-        if recorder is None:
+        with recorder.paused(name) if recorder else nullcontext():
             yield
-            return
-        recorder.begin_pause(name)
-        try:
-            yield
-        finally:
-            recorder.end_pause()
 
     def summary(self) -> Figures:
         """This rank's figures over all timed steps so far. What is not known is None."""

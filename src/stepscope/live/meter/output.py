@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.common.errors import UsageError
 from stepscope.common.metrics import in_words
-from stepscope.common.text import format_ms, printable
+from stepscope.common.text import amount, format_ms, printable
 from stepscope.live import stderr
 from stepscope.live.meter.wandb_rows import WandbRows
 
@@ -63,7 +63,7 @@ def format_line(figures: Known, step: int) -> str:
     for key, value in figures.items():
         if key.endswith("_per_s") and key not in ("bytes_per_s", "hardware_flops_per_s"):
             name = "FLOP" if key == "model_flops_per_s" else printable(key.removesuffix("_per_s"))
-            parts.append(f"{_short(value)} {name}/s")
+            parts.append(f"{amount(value).replace(' ', '')} {name}/s")
     if figures.get("padding_fraction", 0) > 0.01:
         parts.append(f"padding {figures['padding_fraction']:.0%}")
     if "mfu" in figures:
@@ -82,10 +82,3 @@ def format_line(figures: Known, step: int) -> str:
     if "peak_memory_bytes" in figures:
         parts.append(f"peak {figures['peak_memory_bytes'] / 2**30:.2f} GiB")
     return " | ".join(parts)
-
-
-def _short(value: float) -> str:
-    for suffix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if value >= 0.9995 * size:
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:.3g}"

@@ -22,7 +22,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -296,6 +297,14 @@ class Recorder:
                 record.body_start += span.end - span.start
         self._aggregator.on_device.append(PauseRecord(name, number, span))
         self._poll_device()
+
+    @contextmanager
+    def paused(self, name: str) -> Iterator[None]:
+        self.begin_pause(name)
+        try:
+            yield
+        finally:
+            self.end_pause()
 
     def go_idle(self) -> None:
         """The loop has ended, as with a notebook's cell. The time until the next is a pause."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -16,13 +16,8 @@ recorder: "Recorder | None" = None
 def paused(name: str, *, in_backward: bool = False) -> Iterator[None]:
     """Leaves a block out of the step time, if it holds up training, as autograd's threads do."""
     held_up = recorder if recorder and (in_backward or recorder.is_on_training_thread()) else None
-    if held_up:
-        held_up.begin_pause(name)
-    try:
+    with held_up.paused(name) if held_up else nullcontext():
         yield
-    finally:
-        if held_up:
-            held_up.end_pause()
 
 
 @cache
