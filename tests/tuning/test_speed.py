@@ -53,4 +53,4 @@ def test_gains_multiply():
     both = speed.combined([first, second])
 
     assert both.estimate == pytest.approx(3, rel=0.01)
-    assert first.margin < both.margin < first.margin + second.margin
+    assert both.interval[0] == pytest.approx(first.interval[0] * second.interval[0])

@@ -95,7 +95,7 @@ def test_fixes_are_tried_best_first_and_on_top_of_each_other_and_a_failure_stops
     ]
     console = Console(record=True, width=200)
     console.print(tuning_view(result))
-    assert "2.00 times as fast (1.84 to 2.17×), with the same training" in console.export_text()
+    assert "2.00 times as fast (1.78 to 2.24×), with the same training" in console.export_text()
 
 
 def test_compiling_in_a_later_step_is_start_up_and_no_part_of_either_pace():

@@ -6,7 +6,7 @@ where its memory lies, so an interval from steps would be far too narrow.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import exp, hypot, inf, log, sqrt
+from math import exp, inf, log, sqrt
 from statistics import fmean, stdev
 from typing import Literal
 
@@ -43,9 +43,12 @@ def speedup(ratios: Sequence[float]) -> Speedup:
 
 
 def combined(speedups: Iterable[Speedup]) -> Speedup:
-    """Of changes that were each measured on top of the one before."""
+    """Of changes that were each measured on top of the one before.
+
+    The margins add up in full: lucky changes are likelier to be kept, so errors do not cancel.
+    """
     centres, margins = zip(*((each.centre, each.margin) for each in speedups), strict=True)
-    return Speedup(sum(centres), hypot(*margins))
+    return Speedup(sum(centres), sum(margins))
 
 
 def verdict(ratios: Sequence[float]) -> Verdict | None:
