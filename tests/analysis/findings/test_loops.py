@@ -50,6 +50,21 @@ def test_padding_is_priced_by_what_steps_of_different_sizes_take(tmp_path):
     assert (padding["fix_id"], padding["saving_ms"]) == ("group_by_length", pytest.approx(54))
 
 
+def test_compiling_promises_less_where_the_batches_change_shape(tmp_path):
+    trace, savings = Written().steps(0, 100), []
+    for start in (0, 50):
+        for place, name in enumerate(("aten::add", "aten::mul", "aten::add")):
+            trace.operator(name, start + 10 * place, 10)
+        trace.operator("aten::mm", start + 30, 20)
+    for name, tokens in {"fixed": each(400), "varied": list(range(400, 400 + STEPS))}.items():
+        (tmp_path / name).mkdir()
+        trace.save(tmp_path / name / "trace.json")
+        step_logs.write(tmp_path / name, each(100), tokens=tokens)
+        savings.append(findings(tmp_path / name)["fusion"]["saving_ms"])
+
+    assert savings == pytest.approx([40, 16], rel=0.01)
+
+
 @pytest.mark.parametrize(("tokens", "fix"), [(400, "pad_to_longest"), (950, None)])
 def test_batches_of_a_fixed_width_are_not_helped_by_grouping(tmp_path, tokens, fix):
     columns = {"token_slots": each(1000), "overhang_slots": each(950 - tokens)}

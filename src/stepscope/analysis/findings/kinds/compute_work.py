@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import (
@@ -31,6 +32,7 @@ from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, take
 from stepscope.trace.intervals import Ints
 from stepscope.trace.kernels.names import short_name
+from stepscope.trace.meter_schema import AMOUNT
 from stepscope.trace.nesting import innermost_of, sum_into
 from stepscope.trace.rank_trace import RankTrace
 
@@ -48,6 +50,7 @@ _SHARES = {
     "optimizer": Shares(0.5, 1, 1.2),
     "layout": Shares(0, 1, 1.5),
 }
+_FUSING_ANY_SHAPE = Shares(0, 0.4, 1)  # code for dynamic shapes is slower, and on TRL's SFT it lost
 _WHOLE_PASS = re.compile(r"^DistributedDataParallel\.forward$|^## Call Compiled")
 _OPTIMIZER = re.compile(r"^Optimizer\.step#(\w+)")
 _MODULE = re.compile(r"^nn\.Module: ")
@@ -148,13 +151,19 @@ def _finding(kind: str, job: Job, ranks: list[int], traces: list[RankTrace]) -> 
         assumption=remedy.assumption,
         details=SlowWork(ms, count, remedy.variant, **places),
         problem=CAUSES[kind].problem,
-        shares=_SHARES[kind],
+        shares=_FUSING_ANY_SHAPE if kind == "fusion" and _shapes_vary(job) else _SHARES[kind],
         spares_the_host=kind not in ("precision", "layout"),
         cause="compute",
         lost_ms=ms,
         change=Change((kind,)),
         names=tuple(place.name for place in places["work"]),
     )
+
+
+def _shapes_vary(job: Job) -> bool:
+    """Two sizes may be those of a full batch and of an epoch's last one."""
+    tokens = pl.coalesce(cs.by_name("token_slots", f"{AMOUNT}tokens", require_all=False))
+    return any(log.steps.select(tokens.drop_nulls().n_unique()).item() > 2 for log in job.logs[:1])
 
 
 def _fix(kind: str, variant: str, ranges: list[Place], job: Job) -> Fix:
