@@ -62,8 +62,10 @@ def rate(steps, amount):
 def row(name, nanogpt, pairs):
     own = run("-m", "stepscope", "run", "--out=out", "--", *command(name, None, nanogpt))
     loaded = stepscope.load("out")
-    report, numbers = loaded.report(), loaded.sql("SELECT step FROM meter WHERE excluded IS NULL")
-    timed, meter = [own[n] for n in numbers["step"] if n in own], report["meter"]
+    report, excluded = loaded.report(), dict(loaded.sql("SELECT step, excluded FROM meter").rows())
+    # The profiler starts as a step ends, and so before the job's own clock has ended it.
+    numbers = [n for n in own if not excluded.get(n, True) and excluded.get(n + 1) != "overhead"]
+    timed, meter = [own[n] for n in numbers], report["meter"]
     step_ms = meter["step_time_ms"]["mean"]
     first = next(each for each in report["findings"] if each["saving_range_ms"])
     errors = [step_ms * 1e6 * len(timed) / sum(each["ns"] for each in timed)]
@@ -82,7 +84,7 @@ def row(name, nanogpt, pairs):
         ", ".join(f"{ratio - 1:+.1%}" for ratio in errors),
         first["fix_id"],
         "{:.0f} to {:.0f}".format(*first["saving_range_ms"]),
-        f"{median(gains):.0f} ({min(gains):.0f} to {max(gains):.0f})",
+        f"{median(gains):.0f} ({min(gains):.0f} to {max(gains):.0f})" if gains else "–",
     ]
 
 
