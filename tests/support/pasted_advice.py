@@ -32,7 +32,7 @@ def _composed():
         yield compute_work._for_optimizer("per_tensor", name)
     for setup in (Setup(fsdp1=True), Setup(fsdp2=True), Setup()):
         yield from (communication._for_sharding(setup, reduces) for reduces in (True, False))
-    yield host._for_launches(Setup(trains=True, accumulates=True))
+    yield host._for_launches(Setup(trains=True, has_model=True, accumulates=True))
     yield host._for_python(Setup())
     yield allocator._fix("cudaFree", 1)
     for workers in (None, 0, 2):
