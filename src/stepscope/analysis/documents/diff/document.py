@@ -39,6 +39,10 @@ from stepscope.trace.meter_schema import AMOUNT, MeterLog
 
 _OTHER_AMOUNT_SHARE = 0.02
 _MORE_DATA = 1.25
+_PART_WORDS = {
+    "rest": "outside input",
+    "communication": "in communication, or waiting for late ranks",
+}
 _MAIN_PART_SHARE = 0.5
 
 
@@ -252,7 +256,7 @@ def _verdict(
         shares = {p: r.change_ms / breakdown.change_ms for p, r in breakdown.parts.items()}
         part = max(shares, key=lambda name: shares[name])
         if shares[part] > _MAIN_PART_SHARE:
-            verdict += f" Most of that is {'outside input' if part == 'rest' else f'in {part}'}."
+            verdict += f" Most of that is {_PART_WORDS.get(part, f'in {part}')}."
     return verdict
 
 
