@@ -11,14 +11,14 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
 
-from stepscope.analysis.documents.diff.document import Diff
+from stepscope.analysis.documents.diff import Diff
 from stepscope.analysis.documents.entries import MeteredStep
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.documents.watch import Watch
 from stepscope.analysis.documents.whatif import WhatIf
 from stepscope.analysis.findings.finding import Finding
-from stepscope.analysis.findings.kinds.imbalance import UnevenWork
 from stepscope.analysis.findings.kinds.memory import MemoryRisk
+from stepscope.analysis.findings.kinds.parallel import UnevenWork
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.findings.kinds.straggler import Straggling
 from stepscope.analysis.measure.goodput import CheckpointCosts

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from stepscope.analysis.documents.diff.document import compare
+from stepscope.analysis.documents.diff import compare
 from stepscope.analysis.documents.diff.sides import only_steps
-from stepscope.analysis.documents.report import as_plain, full_report, step_list
-from stepscope.analysis.documents.utilisation import FlopOptions
+from stepscope.analysis.documents.report import FlopOptions, as_plain, full_report, step_list
 from stepscope.analysis.documents.whatif import predict
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.event_table import event_table

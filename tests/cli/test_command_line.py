@@ -13,8 +13,7 @@ from rich.console import Console
 from support.written import Written, synchronous_job, training
 
 import stepscope
-from stepscope.analysis.documents.report import full_report
-from stepscope.analysis.documents.utilisation import FlopOptions
+from stepscope.analysis.documents.report import FlopOptions, full_report
 from stepscope.cli import main, reading
 from stepscope.render.terminal.console import warn
 from stepscope.render.terminal.report import report_view

@@ -10,8 +10,7 @@ from rich.text import Text
 from support.written import kinds
 
 import stepscope
-from stepscope.analysis.documents.report import full_report
-from stepscope.analysis.documents.utilisation import FlopOptions
+from stepscope.analysis.documents.report import FlopOptions, full_report
 from stepscope.render.terminal.report import report_view
 
 CASES = {

@@ -10,8 +10,7 @@ import zlib
 from support.written import write_meter_log
 
 import stepscope
-from stepscope.analysis.documents.report import as_plain, full_report
-from stepscope.analysis.documents.utilisation import FlopOptions
+from stepscope.analysis.documents.report import FlopOptions, as_plain, full_report
 from stepscope.render.html import report_page
 
 MS = 1_000_000

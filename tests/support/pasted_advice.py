@@ -7,9 +7,8 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from stepscope.analysis.findings import kinds
-from stepscope.analysis.findings.kinds import allocator, communication, compute_work, host
-from stepscope.analysis.findings.kinds import input as loading
-from stepscope.analysis.job.loader import Loader
+from stepscope.analysis.findings.kinds import communication, compute_work, data, host, stalls
+from stepscope.analysis.job.pace import Loader
 from stepscope.analysis.rank.kernels.job_setup import Setup
 
 
@@ -34,10 +33,10 @@ def _composed():
         yield from (communication._for_sharding(setup, reduces) for reduces in (True, False))
     yield host._for_launches(Setup(trains=True, has_model=True, accumulates=True))
     yield host._for_python(Setup())
-    yield allocator._fix("cudaFree", 1)
+    yield stalls._for_allocator("cudaFree", 1)
     for workers in (None, 0, 2):
         with patch.object(Loader, "of", return_value=Loader(workers, bool(workers), 90, 10, 0, 0)):
-            yield loading.for_loader(SimpleNamespace(setup=Setup(), has_device=True))
+            yield data.for_loader(SimpleNamespace(setup=Setup(), has_device=True))
 
 
 ADVICE = "\n".join([*_written(), *(fix.text for fix in _composed())])

@@ -8,7 +8,7 @@ from rich.console import Console
 from support.trials import TRANSFORMER, changed
 
 from stepscope.launch.guard.trial import TrialError
-from stepscope.render.terminal.tuning import tuning_view
+from stepscope.render.terminal.answers import tuning_view
 from stepscope.tuning.runs import BudgetError, Check, TimedRun, TimedStep, steady
 from stepscope.tuning.tuner import Tuner
 

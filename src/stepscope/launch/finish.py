@@ -126,8 +126,7 @@ def write_report(folder: Path, *, shown: bool = False) -> None:
     """A report is `shown` first, so that a disk that cannot be written costs only the files."""
     from rich.console import Console
 
-    from stepscope.analysis.documents.report import full_report
-    from stepscope.analysis.documents.utilisation import FlopOptions
+    from stepscope.analysis.documents.report import FlopOptions, full_report
     from stepscope.render.formats import as_json
     from stepscope.render.html import report_page
     from stepscope.render.terminal.console import console, warn

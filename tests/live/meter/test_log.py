@@ -12,8 +12,7 @@ from pytest import approx
 from support.fake_clocks import Host
 
 from stepscope import InputError, Meter, UsageError
-from stepscope.analysis.documents.report import as_plain, steps_report
-from stepscope.analysis.documents.utilisation import FlopOptions
+from stepscope.analysis.documents.report import FlopOptions, as_plain, steps_report
 from stepscope.analysis.job.job import gather
 from stepscope.analysis.measure import meter as analysis
 from stepscope.analysis.model.runs.attempts import find_attempts

@@ -14,7 +14,7 @@ from support.slowdowns import slowed
 from support.written import Written, synchronous_job, training
 
 import stepscope
-from stepscope.analysis.documents.diff.document import compare
+from stepscope.analysis.documents.diff import compare
 from stepscope.common.causes import CAUSES
 from stepscope.common.records.log_events import Load, Save
 from stepscope.common.records.meter_log import EndLine, EventLine, StartLine

@@ -11,7 +11,7 @@ from support.pages import MS, chart_data, conclusions, timeline_data, totals_ms,
 from support.written import ALL_REDUCE, Written, kinds, synchronous_job, training
 
 import stepscope
-from stepscope.analysis.documents.diff.document import compare
+from stepscope.analysis.documents.diff import compare
 from stepscope.render.html import diff_page
 from stepscope.render.page.timeline import tracks
 

@@ -6,7 +6,7 @@ import pytest
 from support.pages import timeline_data, totals_ms, write_page
 
 import stepscope
-from stepscope.analysis.documents.diff.document import compare
+from stepscope.analysis.documents.diff import compare
 from stepscope.common.text import format_range
 from stepscope.render.cells import duration, percent
 from stepscope.render.html import diff_page

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import polars as pl
 
-from stepscope.analysis.documents.diff.document import Diff
+from stepscope.analysis.documents.diff import Diff
 from stepscope.analysis.documents.diff.sides import LISTINGS
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.documents.whatif import WhatIf
@@ -12,8 +12,8 @@ from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.failure import KINDS
 from stepscope.analysis.findings.kinds.memory import MemoryRisk
 from stepscope.analysis.job.job import Job
+from stepscope.analysis.job.pace import untraced_slowdowns
 from stepscope.analysis.job.selection import keyed_steps
-from stepscope.analysis.job.step_time import untraced_slowdowns
 from stepscope.analysis.measure.goodput import NAMES, Goodput
 from stepscope.analysis.measure.hangs.crash import Crash
 from stepscope.analysis.measure.hangs.hang import Hang

@@ -8,7 +8,7 @@ from stepscope.analysis.findings.finding import Finding, Where
 from stepscope.analysis.findings.kinds.slowdown import function_name
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import leads_the_report
-from stepscope.analysis.job.step_time import breakdown, starved_ms
+from stepscope.analysis.job.pace import breakdown, starved_ms
 from stepscope.analysis.measure.hangs.wording import sentence
 from stepscope.analysis.model.statistics import Times, mean_ms
 from stepscope.analysis.rank.kernels import roofline

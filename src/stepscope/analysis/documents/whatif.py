@@ -6,13 +6,11 @@ from msgspec.structs import asdict
 
 from stepscope.analysis.findings.pricing import replayed_saving
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.loader import Loader
-from stepscope.analysis.job.step_time import StepTime
+from stepscope.analysis.job.pace import Loader, StepTime
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.model.ranks import missing_ranks
 from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
-from stepscope.analysis.replay import predictions
-from stepscope.analysis.replay.changes import Change
+from stepscope.analysis.replay.changes import Change, gain_ms, pass_assumptions, workers_for
 from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay
 from stepscope.common.causes import CAUSES, REMOVABLE
 from stepscope.common.errors import Notice, UsageError, gravest_first
@@ -67,7 +65,7 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
     job = loaded.job
     if change.within_ranks or not change:
         return _replayed(loaded, change)
-    workers, gain = predictions.workers_for(job, change), predictions.gain_ms(job, change, {})
+    workers, gain = workers_for(job, change), gain_ms(job, change, {})
     replay, trusted = workers.replay, abs(workers.replay.error) <= TRUSTED_ERROR
     fit = Accuracy(
         measured_ms=replay.measured_ms,
@@ -77,7 +75,7 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
         reason=None if trusted else _off_by(replay.error, _HIDDEN_WAITS),
         ranks=workers.ranks,
         steps=workers.steps,
-        assumptions=_absent(job, set(workers.ranks)) + predictions.assumptions(change),
+        assumptions=_absent(job, set(workers.ranks)) + pass_assumptions(change),
     )
     saving = StepTime.of(job).saving("imbalance", gain)
     return _document(job, fit, change, replay.replayed_ms - gain, saving)
@@ -121,7 +119,7 @@ def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
     document.assumptions += [
         f"{k}: {remedies[k].assumption}" for k in change.remove if k in remedies
     ]
-    document.assumptions += predictions.assumptions(change)
+    document.assumptions += pass_assumptions(change)
     if loader_ms and "input" not in change.remove:
         document.assumptions.append(f"the loader allows no step under {format_ms(loader_ms)}")
     if not change:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import LEVELS, Finding, Fix, Place, Where, times, where
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.step_time import HEAVY_OVERHEAD
+from stepscope.analysis.job.pace import HEAVY_OVERHEAD
 from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change

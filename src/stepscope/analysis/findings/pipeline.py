@@ -5,32 +5,23 @@ from typing import NamedTuple
 
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds import (
-    allocator,
-    bubble,
-    checkpoint,
     communication,
     compiling,
     compute_work,
-    copy,
-    cpu,
+    data,
     failure,
-    gc,
     host,
-    imbalance,
-    input,
+    machine,
     memory,
-    padding,
-    rollout,
+    parallel,
     slow_operator,
     slowdown,
+    stalls,
     straggler,
-    sync,
-    throttle,
     uneven_steps,
 )
 from stepscope.analysis.findings.overlaps import Overlaps
-from stepscope.analysis.findings.plan import PlannedFix, make_plan
-from stepscope.analysis.findings.pricing import Floors, price, promise
+from stepscope.analysis.findings.pricing import Floors, PlannedFix, make_plan, price, promise
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.replay.engine import Replay
@@ -38,23 +29,23 @@ from stepscope.analysis.replay.engine import Replay
 FINDERS: tuple[Callable[[Job], Iterable[Finding]], ...] = (
     failure.find,
     straggler.find,
-    bubble.find,
-    imbalance.find,
-    input.find,
-    sync.find,
-    gc.find,
-    allocator.find,
+    parallel.find_bubble,
+    parallel.find_imbalance,
+    data.find_input,
+    stalls.find_sync,
+    stalls.find_gc,
+    stalls.find_allocator,
     compiling.find,
-    copy.find,
+    stalls.find_copy,
     communication.find,
     slow_operator.find,
     uneven_steps.find,
     memory.find,
-    checkpoint.find,
-    padding.find,
-    rollout.find,
-    cpu.find,
-    throttle.find,
+    failure.find_checkpoint,
+    data.find_padding,
+    data.find_rollout,
+    machine.find_starvation,
+    machine.find_throttling,
 )
 # These look at events, for which files may have to be read again.
 EVENT_FINDERS: tuple[Callable[[LoadedJob], Iterable[Finding]], ...] = (

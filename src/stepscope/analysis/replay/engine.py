@@ -10,8 +10,7 @@ from stepscope.analysis.graph import Edge, Floats, Graph, NotReplayableError
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model import transfers
 from stepscope.analysis.model.matching import Excerpt
-from stepscope.analysis.replay import predictions
-from stepscope.analysis.replay.changes import Change
+from stepscope.analysis.replay.changes import Change, gain_ms
 from stepscope.analysis.replay.costs import Costs, Factors, balancing_factors
 from stepscope.analysis.replay.rank import RankModel, build_rank
 from stepscope.trace.columns import ints
@@ -86,7 +85,7 @@ class Replay:
         """The mean step time in ms."""
         if (rest := change.within_ranks) != change:
             factors = {rank.model.rank: rank.pass_factor(rest) for rank in self.ranks if rest}
-            return max(self.predict(rest) - predictions.gain_ms(self._job, change, factors), 0)
+            return max(self.predict(rest) - gain_ms(self._job, change, factors), 0)
         if "host" not in change.remove or "input" in change.remove:
             return self._step_ms(change)
         # A host that takes no time runs ahead and so hides the loader, which is input's gain.

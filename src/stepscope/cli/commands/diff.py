@@ -51,7 +51,7 @@ def diff(
         raise UsageError("name a second run, or give both --before-steps and --after-steps")
     old_steps = None if before_steps is None else parse_range(before_steps, "--before-steps")
     new_steps = None if after_steps is None else parse_range(after_steps, "--after-steps")
-    from stepscope.analysis.documents.diff.document import check_limit, compare
+    from stepscope.analysis.documents.diff import check_limit, compare
     from stepscope.analysis.documents.diff.sides import TABLES_NEEDED, only_steps
     from stepscope.analysis.rank.tables import IN_REPORT
     from stepscope.cli.reading import opened

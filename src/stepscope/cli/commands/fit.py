@@ -48,8 +48,8 @@ def fit(
     from stepscope.launch.job import JobSpec, say
     from stepscope.render.formats import as_json
     from stepscope.render.html.answers import fit_page
+    from stepscope.render.terminal.answers import fit_view
     from stepscope.render.terminal.console import console
-    from stepscope.render.terminal.fit import fit_view
     from stepscope.sizing.sizer import Sizer
     from stepscope.virtual_gpu.launching import built_folder
 

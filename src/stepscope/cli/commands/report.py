@@ -28,8 +28,7 @@ def report(
 
     A PATH is a trace, a meter log, a CUDA memory snapshot, or a folder to search.
     """
-    from stepscope.analysis.documents.report import full_report
-    from stepscope.analysis.documents.utilisation import FlopOptions
+    from stepscope.analysis.documents.report import FlopOptions, full_report
     from stepscope.analysis.rank.tables import IN_REPORT, TABLES, TOP
     from stepscope.cli.reading import opened
     from stepscope.render.formats import as_json

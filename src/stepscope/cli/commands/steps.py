@@ -27,8 +27,7 @@ def steps(
 ) -> None:
     """List the step times, with MFU and HFU."""
     chosen = None if listed is None else parse_range(listed, "--steps")
-    from stepscope.analysis.documents.report import step_list
-    from stepscope.analysis.documents.utilisation import FlopOptions
+    from stepscope.analysis.documents.report import FlopOptions, step_list
     from stepscope.cli.reading import opened
     from stepscope.render.formats import as_json
     from stepscope.render.terminal.console import console, warn

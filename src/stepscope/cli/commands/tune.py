@@ -80,7 +80,7 @@ def run_tuning(
     from stepscope.launch.folder import find_member
     from stepscope.launch.job import JobSpec, say
     from stepscope.render.html.answers import tuning_page
-    from stepscope.render.terminal.tuning import trial_line
+    from stepscope.render.terminal.answers import trial_line
     from stepscope.tuning import patches
     from stepscope.tuning.fixes import FIXES
     from stepscope.tuning.runs import Runner
@@ -120,8 +120,8 @@ def run_tuning(
 
 
 def show(tuning: "Tuning") -> None:
+    from stepscope.render.terminal.answers import tuning_view
     from stepscope.render.terminal.console import console
-    from stepscope.render.terminal.tuning import tuning_view
 
     console().line()
     console().print(tuning_view(tuning), soft_wrap=True)

@@ -14,7 +14,7 @@ import msgspec
 from markupsafe import Markup, escape
 
 from stepscope import __version__
-from stepscope.analysis.documents.diff.document import Diff
+from stepscope.analysis.documents.diff import Diff
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure.goodput import NAMES

@@ -11,8 +11,7 @@ from stepscope.render.page import PageData
 from stepscope.render.page.content import memory_content, page_table
 from stepscope.render.page.listings import listing
 from stepscope.render.page.timeline.texts import Texts
-from stepscope.render.terminal import fit as fit_words
-from stepscope.render.terminal import tuning as tuning_words
+from stepscope.render.terminal import answers as words
 
 _PATCH_LINES = 2000
 
@@ -26,7 +25,7 @@ def tuning_page(tuning: Tuning, folder: Path) -> str:
         return {
             "title": folder.name,
             "tuning": tuning,
-            "words": tuning_words,
+            "words": words,
             "patches": {path: [*map(mask, text.splitlines())] for path, text in texts.items()},
             "most_lines": int(_PATCH_LINES * room),
             "local": lambda text: text.replace(f"{folder.absolute()}/", ""),
@@ -48,6 +47,6 @@ def fit_page(answers: list[tuple[Fit, LoadedJob | None]], folder: Path) -> str:
                 view["owners"] = listing("memory", page_table(run, "memory"), texts, room)
             views.append(view)
         packed = {"timelines": {}, "texts": texts.listed()}
-        return {"title": folder.name, "views": views, "words": fit_words, "packed": packed}
+        return {"title": folder.name, "views": views, "words": words, "packed": packed}
 
     return render_page("fit.html", content)

@@ -10,11 +10,10 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from stepscope.analysis.documents import conclusions
-from stepscope.analysis.documents.diff.document import Diff
+from stepscope.analysis.documents.diff import Diff
 from stepscope.analysis.documents.diff.sides import LISTINGS
-from stepscope.analysis.documents.report import Report, full_report
+from stepscope.analysis.documents.report import FlopOptions, Report, full_report
 from stepscope.analysis.documents.summary import summarise
-from stepscope.analysis.documents.utilisation import FlopOptions
 from stepscope.analysis.documents.whatif import predict
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence

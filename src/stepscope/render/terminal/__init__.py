@@ -1,1 +1,1 @@
-"""Views for the terminal, a file a command."""
+"""Views for the terminal."""

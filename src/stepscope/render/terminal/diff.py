@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from stepscope.analysis.documents.diff.document import Diff, SideEntry
-from stepscope.analysis.documents.diff.memory import MemoryChange
-from stepscope.analysis.documents.diff.steps import Gate, TimeDifference
+from stepscope.analysis.documents.diff import Diff, SideEntry
+from stepscope.analysis.documents.diff.changes import Gate, MemoryChange, TimeDifference
 from stepscope.analysis.measure.work import WorkChange
 from stepscope.common.text import format_bytes, format_rate, plural
 from stepscope.render.cells import duration, one_line, plain

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stepscope.analysis.documents.diff.steps import critical_t, noise_margin
+from stepscope.analysis.documents.diff.changes import critical_t, noise_margin
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support.manual import examples
 from support.written import Written, kinds, write_meter_log
 
 import stepscope
-from stepscope.analysis.documents.diff.document import Diff
+from stepscope.analysis.documents.diff import Diff
 from stepscope.common.errors import InputError, UsageError
 from stepscope.render.terminal.diff import comparison_view
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from stepscope.analysis.documents.diff import steps as diff_steps
-from stepscope.analysis.documents.diff.steps import Timing
+from stepscope.analysis.documents.diff import changes as diff_steps
+from stepscope.analysis.documents.diff.changes import Timing
 from stepscope.analysis.documents.entries import is_among
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob, Request

@@ -1,1 +1,1 @@
-"""A file for each kind of finding, with its evidence, its fixes and what the replay changes."""
+"""The kinds of finding, each with its evidence, its fixes and what the replay changes."""

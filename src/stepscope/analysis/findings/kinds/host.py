@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Place, Shares, Where
-from stepscope.analysis.findings.kinds.checkpoint import ASYNC_SAVE
+from stepscope.analysis.findings.kinds.failure import ASYNC_SAVE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank import losses

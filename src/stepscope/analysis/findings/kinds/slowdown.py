@@ -10,7 +10,7 @@ import polars as pl
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix
-from stepscope.analysis.findings.kinds.gc import FREEZE
+from stepscope.analysis.findings.kinds.stalls import FREEZE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure import work

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
-from stepscope.analysis.findings.kinds.gc import FREEZE
-from stepscope.analysis.findings.kinds.imbalance import as_uneven_batches
-from stepscope.analysis.findings.kinds.input import for_loader
+from stepscope.analysis.findings.kinds.data import for_loader
+from stepscope.analysis.findings.kinds.parallel import as_uneven_batches
+from stepscope.analysis.findings.kinds.stalls import FREEZE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.stragglers import Straggler
 from stepscope.analysis.replay.changes import Change

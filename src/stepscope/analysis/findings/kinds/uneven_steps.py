@@ -4,7 +4,7 @@ import polars as pl
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix
-from stepscope.analysis.findings.kinds.input import for_loader
+from stepscope.analysis.findings.kinds.data import for_loader
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.history.patterns import SAVING, Coincidence
 from stepscope.analysis.measure.meter import timed_steps

@@ -1,4 +1,4 @@
-"""The `imbalance` finding: work is uneven over stages, workers, micro-batches or batches."""
+"""Findings from the replay of passes: a pipeline's `bubble`, and the `imbalance` of uneven work."""
 
 from collections.abc import Iterator
 from statistics import median_low
@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix
-from stepscope.analysis.findings.kinds.gc import FREEZE
+from stepscope.analysis.findings.kinds.stalls import FREEZE
 from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.parallel import imbalance
@@ -22,12 +22,78 @@ from stepscope.analysis.measure.parallel.imbalance import (
     exchanged,
     is_routed_more,
 )
+from stepscope.analysis.measure.parallel.pipeline import GPIPE, INTERLEAVED
 from stepscope.analysis.measure.stragglers import culprits
 from stepscope.analysis.model.statistics import mean_ms
-from stepscope.analysis.replay import predictions
-from stepscope.analysis.replay.changes import Change
-from stepscope.common.causes import WORTHWHILE_SHARE
+from stepscope.analysis.replay.changes import Change, gain_ms
+from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
 from stepscope.common.text import format_ms, format_ranks
+
+_MICROBATCHES_A_STAGE = 4  # the ideal bubble is then under a fifth
+_NOTABLY_LONGER = 1.08
+
+
+class Bubble(Struct):
+    bubble_ms: float
+    bubble_fraction: float
+    ideal_fraction: float | None
+    idle_ms: list[float]  # by stage
+    advised_microbatches: int
+
+
+def find_bubble(job: Job) -> list[Finding]:
+    if not (pipeline := job.pipeline):
+        return []
+    workers, schedule = pipeline.workers, pipeline.schedule
+    stages, now = workers.mesh.stages, workers.microbatches
+    counts = [2 * max(now, 1)]
+    while counts[-1] < _MICROBATCHES_A_STAGE * stages:
+        counts.append(2 * counts[-1])
+    gains = {
+        count: pipeline.gain_ms(count, workers.replay.recorded_ns)
+        for count in counts
+        if schedule and schedule._replace(microbatches=count).is_possible
+    }
+    more = max(gains, key=gains.__getitem__, default=counts[0])
+    shape = f"{stages} stages and {now} micro-batch{'' if now == 1 else 'es'}"
+    fix = f"Cut the same batch into {more} micro-batches"
+    if schedule and gains:
+        saving, change = gains[more], Change(microbatches=more)
+        evidence = [f"{schedule.name} with {shape} idles {schedule.ideal_bubble:.0%} at best"]
+        if schedule.name != INTERLEAVED:
+            fix += ", or interleave two stages on each rank, as ScheduleInterleaved1F1B does"
+        fix += ". Schedule1F1B needs less memory than GPipe." if schedule.name == GPIPE else "."
+    else:  # only the busiest stage's idle time can be won
+        saving, change, fix = min(pipeline.idle_ms) / 2, None, f"{fix}."
+        evidence = [f"{shape}, in a schedule whose ideal is not known"]
+    if saving < WORTHWHILE_SHARE * workers.replay.measured_ms:
+        return []
+    least, most = min(pipeline.idle_ms), max(pipeline.idle_ms)
+    if most > _NOTABLY_LONGER * least:
+        evidence.append(f"a stage waits for {format_ms(least)} to {format_ms(most)}")
+    ideal = schedule.ideal_bubble if schedule else None
+    return [
+        Finding(
+            kind="bubble",
+            ranks=workers.ranks,
+            saving_ms=saving,
+            message=(
+                f"Stages wait for each other for {format_ms(pipeline.bubble_ms)} a step "
+                f"({pipeline.bubble_fraction:.0%})."
+            ),
+            evidence=evidence,
+            fix=Fix("more_microbatches", fix),
+            details=Bubble(
+                pipeline.bubble_ms, pipeline.bubble_fraction, ideal, pipeline.idle_ms, more
+            ),
+            saving_from=saving_from(workers) if change else "estimate",
+            assumption=f"with {more} micro-batches, a pass shrinks in proportion to its size",
+            problem=CAUSES["bubble"].problem,
+            cause="bubble",
+            change=change,
+        )
+    ]
+
 
 BATCHES, ROUTING = "uneven batches", "uneven routing"
 _EVEN_BATCHES = Fix(
@@ -63,7 +129,7 @@ class _Account(NamedTuple):
     fix: Fix
 
 
-def find(job: Job) -> Iterator[Finding]:
+def find_imbalance(job: Job) -> Iterator[Finding]:
     may_differ = job.pipeline or (job.mesh.stages == 1 and _may_vary_in_length(job))
     if not (may_differ and (workers := job.workers)):
         return
@@ -203,7 +269,7 @@ def as_uneven_batches(finding: Finding, job: Job) -> Finding:
     origin = "estimate"
     if (workers := job.workers) and (job.pipeline or job.mesh.stages == 1) and not finding.metered:
         change, origin = Change(("imbalance",)), saving_from(workers)
-        saving, step_ms = predictions.gain_ms(job, change, {}), workers.replay.replayed_ms
+        saving, step_ms = gain_ms(job, change, {}), workers.replay.replayed_ms
     stages, who = [job.mesh.stage(peers[0])], format_ranks(finding.ranks)
     cause, fix, subject = BATCHES, _EVEN_BATCHES, f"rank {who} is given more than the others"
     if is_routed:

@@ -1,17 +1,63 @@
-"""The `throttle` finding: a GPU has lowered its clock."""
+"""Findings about the machine: `cpu`, a rank starved of its cores, and `throttle`, a slowed GPU."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 import polars as pl
 from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.step_time import breakdown
+from stepscope.analysis.job.pace import breakdown, starved_ms
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.common.causes import WORTHWHILE_SHARE
-from stepscope.common.text import amount, format_ranks
+from stepscope.common.text import amount, format_ms, format_ranks
 from stepscope.trace.meter_schema import MeterLog
+
+_QUOTA = Fix(
+    "raise_cpu_quota",
+    "Raise the container's CPU limit, or run no more threads than it allows: lower "
+    "OMP_NUM_THREADS and num_workers.",
+    "A higher CPU quota",
+)
+_CORES = Fix(
+    "free_cores",
+    "Give the job more cores, as with Slurm's --cpus-per-task or a wider taskset, or run less on "
+    "them: other programs, OMP_NUM_THREADS and num_workers.",
+    "A core of its own",
+)
+
+
+class Starved(Struct):
+    wait_share: float
+    by_quota: bool
+    cores: float | None  # for each rank
+
+
+def find_starvation(job: Job) -> Iterator[Finding]:
+    step_ms = job.meter and job.meter.step_time_ms.mean
+    if not step_ms or (lost := starved_ms(job)) < WORTHWHILE_SHARE * step_ms:
+        return
+    worst = max(job.starvation, key=lambda each: each.share)
+    share = fmean(each.share for each in job.starvation)
+    doing = "is held back by its CPU quota" if worst.by_quota else "waits for a core"
+    evidence = [f"each rank has {worst.cores:.3g} of the machine's cores"] if worst.cores else []
+    if lost < 0.9 * share * step_ms:
+        evidence.append(f"the device's queue hides all but {format_ms(lost)} of it")
+    yield Finding(
+        kind="cpu",
+        ranks=[each.rank for each in job.starvation],
+        saving_ms=lost,
+        message=f"Training {doing} for {format_ms(share * step_ms)} a step ({share:.0%}).",
+        evidence=evidence,
+        fix=_QUOTA if worst.by_quota else _CORES,
+        details=Starved(share, worst.by_quota, worst.cores),
+        assumption="the thread runs whenever it is ready",
+        problem="the CPU quota" if worst.by_quota else "waiting for a core",
+        shares=Shares(0.75, 1, 1.1),
+        metered=True,
+    )
+
 
 # By NVML's bits: the reason, and the share of the highest clock below which it is a fault. A busy
 # GPU normally runs at its power limit, well under that clock.
@@ -21,7 +67,7 @@ _REASONS = {
     0x08: ("a hardware slowdown", 0.9),
     0x04: ("its power limit", 0.6),
 }
-_FIX = Fix(
+_CHECK_GPU = Fix(
     "check_gpu",
     "Run `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER` there, and have the cooling or the power "
     "limit put right; until then, move the job to another GPU.",
@@ -38,7 +84,7 @@ class Throttling(Struct):
     lost_share: float  # of all steps' time, if they were all the GPU's work
 
 
-def find(job: Job) -> Iterator[Finding]:
+def find_throttling(job: Job) -> Iterator[Finding]:
     found = [each for log in job.logs if log.device and (each := _throttling(log))]
     if not (found and job.meter and (step_ms := job.meter.step_time_ms.mean)):
         return
@@ -55,7 +101,7 @@ def find(job: Job) -> Iterator[Finding]:
         saving_ms=lost,
         message=f"The GPU of rank {worst.rank} is slowed to {clocks} by {worst.reason}.",
         evidence=[f"in {worst.steps:,} metered steps", f"throttled ranks: {format_ranks(ranks)}"],
-        fix=_FIX,
+        fix=_CHECK_GPU,
         details=worst,
         assumption="the GPU's work speeds up with its clock, as arithmetic does",
         problem=f"the throttled GPU of rank {worst.rank}",
