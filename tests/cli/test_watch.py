@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 from support.step_logs import append, noisy, steps_line, write
 
-from stepscope.cli.commands.watch import watch
+from stepscope.cli.following import watch
 from stepscope.common.errors import InputError
 from stepscope.common.records.log_events import Compile
 from stepscope.common.records.meter_log import EndLine

@@ -8,7 +8,7 @@ from support.paths import DOCS
 from support.written import synchronous_job, training, write_meter_log
 
 import stepscope
-from stepscope.cli.commands.sql import sql as command
+from stepscope.cli.data import sql as command
 from stepscope.store.sql.catalog import CATALOG
 
 

@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line. Heavy imports wait until a command runs."""

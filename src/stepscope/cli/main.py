@@ -9,21 +9,7 @@ import sys
 import click
 
 from stepscope import __version__
-from stepscope.cli.commands import (
-    capture,
-    demo,
-    diff,
-    export,
-    fit,
-    report,
-    run,
-    sql,
-    steps,
-    table,
-    tune,
-    watch,
-    whatif,
-)
+from stepscope.cli import data, following, launching, reports, trials
 from stepscope.cli.streams import guarded
 from stepscope.common.errors import StepscopeError
 from stepscope.common.text import printable
@@ -43,19 +29,19 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        report.report,
-        steps.steps,
-        table.table,
-        sql.sql,
-        whatif.whatif,
-        diff.diff,
-        export.export,
-        run.run,
-        tune.tune,
-        fit.fit,
-        watch.watch,
-        capture.capture,
-        demo.demo,
+        reports.report,
+        reports.steps,
+        data.table,
+        data.sql,
+        reports.whatif,
+        reports.diff,
+        data.export,
+        launching.run,
+        trials.tune,
+        trials.fit,
+        following.watch,
+        following.capture,
+        launching.demo,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

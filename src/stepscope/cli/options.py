@@ -1,8 +1,7 @@
 """The arguments that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypedDict
 
 import click
 from click import option
@@ -11,10 +10,13 @@ from stepscope.common.errors import UsageError
 
 Command = Callable[..., None]
 
+# Everything after a script's name is the script's, even without a "--".
+OF_SCRIPTS = {"allow_interspersed_args": False, "show_default": True}
 PATH = click.Path(path_type=Path, readable=False)  # the readers word their own errors
 paths = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
 network = option("--network", is_flag=True, help="Let the script reach servers, and write to them.")
 json = option("--json", is_flag=True, help="Print JSON.")
+html = option("--html", metavar="FILE", type=PATH, help="Also write one self-contained page.")
 new_folder = option(
     "--out", metavar="DIR", type=PATH, help="A new folder. Default: in ./stepscope-runs/."
 )
@@ -29,16 +31,10 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
     return add
 
 
-class Reading(TypedDict):
-    """The values of `reading`."""
-
-    marker: str | None
-    communication: str | None
-    scheduler: str | None
-    run: int | None
-    layout: str | None
-
-
+script = _together(
+    click.argument("program", metavar="-- SCRIPT ARGS", nargs=-1),
+    option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m."),
+)
 reading = _together(
     option("--marker", metavar="REGEX", help="The name of the step marker."),
     option("--communication", metavar="REGEX", help="Further kernels that are communication."),
@@ -66,6 +62,14 @@ flops = _together(
     option("--peak-flops", metavar="N", type=float, help="One device's dense peak in FLOP/s."),
     option("--dtype", metavar="NAME", help="Take the peak of bf16, fp16, tf32, fp32 or fp8."),
 )
+
+
+def script_words(program: Sequence[str], module: bool) -> list[str]:
+    """Returns the arguments for Python, from the values of `script`."""
+    words = list(program)
+    if module and words[1:2] == ["--"]:  # as in: -m MODULE -- ARGS
+        del words[1]
+    return ["-m", *words] if module else words
 
 
 def check_format(json: bool, csv: bool) -> None:

@@ -1,19 +1,21 @@
-"""Loads a job for a command, with a progress bar, and prints rows."""
+"""Loads a job for a command, with a progress bar, and prints a document or rows."""
 
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+from rich.console import RenderableType
 from rich.text import Text
 
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.cli.options import Reading
+from stepscope.cli.streams import ReaderGone
 from stepscope.readers.source import Watcher
-from stepscope.render.formats import rows_as_csv, rows_as_json
-from stepscope.render.terminal.console import console
+from stepscope.render.formats import as_json, rows_as_csv, rows_as_json
+from stepscope.render.terminal.console import console, warn
 from stepscope.store.loading import read_job
 from stepscope.store.workers import dask_executor
 
@@ -24,7 +26,7 @@ _ROWS_AT_ONCE = 4096
 @contextmanager
 def opened(
     paths: Sequence[Path],
-    reading: Reading,
+    reading: dict[str, Any],
     tables: Collection[str] = (),
     keep_events: bool = False,
 ) -> Iterator[LoadedJob]:
@@ -35,6 +37,16 @@ def opened(
             choices = reading["run"], reading["layout"]
             loaded = read_job(paths, *patterns, executor, tables, watcher, *choices, keep_events)
         yield loaded
+
+
+def show(document: Any, json: bool, view: Callable[[int], RenderableType]) -> None:
+    """Prints a document and its warnings. `view` draws it for a terminal of the given width."""
+    with suppress(ReaderGone):  # the warnings and a gate's status hold under `| head` too
+        if json:
+            print(as_json(document))
+        else:
+            console().print(view(console().width))
+    warn(document.warnings)
 
 
 def print_rows(

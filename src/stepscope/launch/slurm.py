@@ -47,7 +47,7 @@ _CPU_OPTIONS = {"cpus-per-task", "cpus-per-gpu", "oversubscribe"}
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """Each field is explained by its flag in cli/commands/run.py."""
+    """Each field is explained by its flag in cli/launching.py."""
 
     nodes: int = 1
     gpus_per_node: int | None = None

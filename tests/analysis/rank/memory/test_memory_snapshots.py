@@ -23,9 +23,8 @@ from support.snapshots import (
 import stepscope
 from stepscope.analysis.rank.memory.history import Phase
 from stepscope.analysis.rank.memory.stacks import origins_of
-from stepscope.cli.commands.diff import diff
-from stepscope.cli.commands.report import report
-from stepscope.cli.commands.table import table
+from stepscope.cli.data import table
+from stepscope.cli.reports import diff, report
 from stepscope.common.records.watchdog_log import Frame
 from stepscope.trace.snapshot_schema import Stack
 

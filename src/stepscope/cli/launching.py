@@ -1,26 +1,30 @@
-"""`stepscope run`: from an unchanged training script to a report."""
+"""The commands that run a job to its end and report on it: run and demo."""
 
+import os
+import shutil
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from click import Choice, IntRange, argument, command, option
+from click import Choice, Context, IntRange, command, option, pass_context
 
-from stepscope.cli import options
+from stepscope.cli import options, trials
 from stepscope.common.errors import UsageError
 from stepscope.common.text import parse_ranks, parse_steps
 
 _COUNT = IntRange(1)
+_FAULT_MS = 150
 
 
 @command(
-    short_help="Profile an unchanged script, and report on it.",
-    # Everything after the script's name is the script's, even without a "--".
-    context_settings={"allow_interspersed_args": False, "show_default": True},
+    short_help="Profile an unchanged script, and report on it.", context_settings=options.OF_SCRIPTS
 )
-@argument("program", metavar="-- SCRIPT ARGS", nargs=-1)
-@option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@options.script
 @options.new_folder
 @option(
     "--profiler",
@@ -107,13 +111,10 @@ def run(
     from stepscope.launch.processes import exit_like
     from stepscope.launch.running import run_job
 
-    words = list(program)
-    if module and words[1:2] == ["--"]:  # as in: -m MODULE -- ARGS
-        del words[1]
     # Any other option is the field of its name, in one of these two.
     cluster = batch.Cluster(**{each.name: given.pop(each.name) for each in fields(batch.Cluster)})
     job = JobSpec(
-        program=["-m", *words] if module else words,
+        program=options.script_words(program, module),
         steps=None if steps is None else parse_steps(steps),
         ranks=None if ranks is None else parse_ranks(ranks),
         **given,
@@ -124,3 +125,42 @@ def run(
         print(batch.script(job, cluster), end="")
     else:
         exit_like(batch.submit(job, cluster) if slurm else run_job(job))
+
+
+@command(short_help="Find a fault in a tiny Llama, and tune a slow script.")
+@options.new_folder
+@pass_context
+def demo(context: Context, out: Path | None) -> None:
+    """Train a tiny Llama on 2 CPU ranks, one with slow input, and report on it.
+
+    Then tune a small script that has a slow loader, and write the patch.
+    """
+    if not find_spec("torch"):
+        raise UsageError("the demo needs torch: pip install 'stepscope[torch]'")
+    if sys.platform == "win32":
+        raise UsageError("the demo needs Linux or macOS")
+    from stepscope import recipes
+    from stepscope.launch.folder import DEFAULT_PARENT
+    from stepscope.launch.job import JobSpec, say
+    from stepscope.launch.processes import exit_like
+    from stepscope.launch.running import run_job
+
+    say(f"training a tiny Llama on 2 CPU ranks; rank 1's data loader is {_FAULT_MS} ms slow")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # above its notes of starting and stopping
+    recipe = ["-m", "stepscope.recipes.llama", "--device=cpu", "--steps=30"]
+    fault = ["--fault=input", "--fault-rank=1", f"--fault-ms={_FAULT_MS}"]
+    out = out or DEFAULT_PARENT / f"demo-{time.strftime('%Y%m%d-%H%M%S')}"
+    status = run_job(JobSpec(program=recipe + fault, out=out, steps=range(15, 20), nproc=2))
+    if status or sys.platform != "linux":
+        exit_like(status)
+
+    folder = out / "tune"
+    folder.mkdir()
+    shutil.copyfile(Path(recipes.__file__).with_name("slow_loader.py"), folder / "train.py")
+    say(f"now in {folder}: stepscope tune --only workers -- train.py")
+    with chdir(folder):
+        context.invoke(
+            trials.tune, program=["train.py"], out=Path("out"), budget=400, only=["workers"]
+        )
