@@ -16,7 +16,7 @@ import numpy as np
 import side_by_side  # noqa: F401 (it puts the tests' writers on the path)
 from support import step_logs
 
-from stepscope.analysis.measure.history.patterns import read_history
+from stepscope.analysis.measure.history import read_history
 from stepscope.common.shifts import ShiftDetector
 from stepscope.readers import meter_log
 

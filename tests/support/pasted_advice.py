@@ -9,7 +9,7 @@ from unittest.mock import patch
 from stepscope.analysis.findings import kinds
 from stepscope.analysis.findings.kinds import communication, compute_work, data, host, stalls
 from stepscope.analysis.job.pace import Loader
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.rank.job_setup import Setup
 
 
 def _written():

@@ -45,11 +45,11 @@ class Events:
 
     def part(self, marker=None):
         trace = self.trace()
-        return regions.of_trace(RankTrace.of(trace, marker))
+        return regions.region_parts(RankTrace.of(trace, marker))
 
 
 def times(*parts):
-    table = regions.combine(pl.concat(parts))
+    table = regions.region_table(pl.concat(parts))
     return table.select("path", "forward_ms", "backward_ms", "recompute_ms").rows()
 
 
@@ -225,7 +225,7 @@ def test_regions_that_nest_deeper_than_python_recurses():
     events.add("a/b", 4000, 4010)
     events.launch(2000, 5)
     events.launch(4001, 7)
-    table = regions.combine(events.part())
+    table = regions.region_table(events.part())
     assert table["depth"].to_list() == [0, *range(1500), 0]
     assert table["total_ms"].to_list() == [7, *[5] * 1500, 0]
     assert table["path"][:3].to_list() == ["a/b", "r", "r/r"]

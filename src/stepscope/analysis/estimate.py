@@ -13,9 +13,8 @@ import numpy as np
 
 from stepscope.analysis.graph import Floats, NotReplayableError
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.rank.kernels.roofline.capture import find_calls
-from stepscope.analysis.rank.kernels.roofline.costs import MEMORY_FAMILIES, Cost
-from stepscope.analysis.rank.kernels.roofline.inputs import ITEM_BYTES, Inputs, arithmetic
+from stepscope.analysis.rank.calls import find_calls
+from stepscope.analysis.rank.costs import ITEM_BYTES, MEMORY_FAMILIES, Cost, Inputs, arithmetic
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common import peaks
 from stepscope.common.records.fit import GPUS_A_NODE, EstimatedTime

@@ -11,9 +11,10 @@ from stepscope.analysis.graph import NotReplayableError
 from stepscope.analysis.job import memory
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.selection import Choice, choose
-from stepscope.analysis.measure import collectives
+from stepscope.analysis.model.matching import collective_table
 from stepscope.analysis.model.ranks import Rank
-from stepscope.analysis.rank import operators, regions
+from stepscope.analysis.rank import regions
+from stepscope.analysis.rank.operators import operator_table
 from stepscope.analysis.rank.tables import TABLES
 from stepscope.analysis.rank.window import Window
 from stepscope.analysis.replay.critical_path import critical_path
@@ -50,9 +51,9 @@ class LoadedJob:
         if not self.job.traced_ranks:
             raise UsageError(f"tables need a trace, and there are only {self.untraced} here")
         if name == "collectives":
-            return collectives.combine(self.job.matching.rows)
+            return collective_table(self.job.matching.rows)
         parts = self.job.table_parts(name)
-        return operators.combine(parts, by_shape=True) if by_shape else TABLES[name].combine(parts)
+        return operator_table(parts, by_shape=True) if by_shape else TABLES[name].combine(parts)
 
     def top_table(self) -> pl.DataFrame | None:
         """What the report lists as taking most time."""

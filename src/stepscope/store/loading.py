@@ -10,7 +10,7 @@ from stepscope.analysis.batches import SpillFile
 from stepscope.analysis.job.job import gather
 from stepscope.analysis.job.selection import FEW_RANKS, first_capture
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.measure.trainers import find_trainers
+from stepscope.analysis.measure.actors import find_trainers
 from stepscope.analysis.model.runs.choice import choose_run, find_runs
 from stepscope.analysis.rank.tables import TABLES, TOP
 from stepscope.analysis.rank.window import Window

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from stepscope.analysis.measure.history.compiles import compile_times
-from stepscope.analysis.measure.history.series import key_of
+from stepscope.analysis.measure.anomalies import key_of
+from stepscope.analysis.measure.change_causes import compile_times
 from stepscope.launch.guard.trial import TrialError, run_trial
 from stepscope.launch.hooks.registry import with_plugin
 from stepscope.readers import meter_log

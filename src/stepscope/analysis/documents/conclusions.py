@@ -15,9 +15,8 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.pace import untraced_slowdowns
 from stepscope.analysis.job.selection import keyed_steps
 from stepscope.analysis.measure.goodput import NAMES, Goodput
-from stepscope.analysis.measure.hangs.crash import Crash
+from stepscope.analysis.measure.hangs.crash import Crash, ranks, sentence
 from stepscope.analysis.measure.hangs.hang import Hang
-from stepscope.analysis.measure.hangs.wording import ranks, sentence
 from stepscope.analysis.measure.work import WorkChange
 from stepscope.analysis.model.ranks import stack
 from stepscope.analysis.model.statistics import UNEVEN_SHARE

@@ -28,15 +28,14 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import Overview, overview
 from stepscope.analysis.job.pace import HEAVY_OVERHEAD, breakdown
 from stepscope.analysis.loaded import LoadedJob
+from stepscope.analysis.measure.actors import Iteration, Trainer
+from stepscope.analysis.measure.change_causes import Recompile
 from stepscope.analysis.measure.goodput import Goodput, OwnCost, own_cost
 from stepscope.analysis.measure.hangs.state import Status
-from stepscope.analysis.measure.history.compiles import Recompile
-from stepscope.analysis.measure.history.patterns import Pattern
-from stepscope.analysis.measure.iteration import Iteration
+from stepscope.analysis.measure.history import Pattern
 from stepscope.analysis.measure.meter import MeterSummary, missing_flops
-from stepscope.analysis.measure.trainers import Trainer
 from stepscope.analysis.model.statistics import UNEVEN_SHARE, PartsMs, Times, mean_breakdown
-from stepscope.analysis.rank.kernels import class_table, roofline
+from stepscope.analysis.rank import kernels, roofline
 from stepscope.common import flops, peaks
 from stepscope.common.errors import Notice, UsageError, gravest_first
 from stepscope.common.text import format_ms, format_ranks, require_positive
@@ -174,8 +173,8 @@ def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
     classes = []
     if job.traced_ranks:
         parts = job.table_parts("classes")
-        classes = [WorkClass(**row) for row in class_table.combine(parts).iter_rows(named=True)]
-        on_cores = class_table.tensor_core_share(parts)
+        classes = [WorkClass(**row) for row in kernels.class_table(parts).iter_rows(named=True)]
+        on_cores = kernels.tensor_core_share(parts)
         flop_rate = roofline.utilisation(job.table_parts("roofline"), step_ms, options.peak_flops)
     bound = find_bound(job, classes)
     said, lead = verdict(job, timing.step_time_ms, timing.step_time_from, findings, bound, replay)

@@ -9,9 +9,9 @@ from stepscope.analysis.findings.kinds.slowdown import function_name
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import leads_the_report
 from stepscope.analysis.job.pace import breakdown, starved_ms
-from stepscope.analysis.measure.hangs.wording import sentence
+from stepscope.analysis.measure.hangs.crash import sentence
 from stepscope.analysis.model.statistics import Times, mean_ms
-from stepscope.analysis.rank.kernels import roofline
+from stepscope.analysis.rank import roofline
 from stepscope.analysis.rank.window import RECORD_GRAPH_NODES
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common.text import format_ms, format_range

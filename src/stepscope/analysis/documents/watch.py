@@ -11,10 +11,10 @@ from msgspec import Struct
 from stepscope.analysis.findings.kinds import memory, straggler
 from stepscope.analysis.job.job import Job, gather
 from stepscope.analysis.measure import lateness
+from stepscope.analysis.measure.anomalies import Series
+from stepscope.analysis.measure.change_causes import Recompile
 from stepscope.analysis.measure.hangs.state import RunState, Status
-from stepscope.analysis.measure.history.compiles import Recompile
-from stepscope.analysis.measure.history.patterns import Pattern
-from stepscope.analysis.measure.history.series import Series
+from stepscope.analysis.measure.history import Pattern
 from stepscope.analysis.measure.meter import MeteredRank, MeteredRegion
 from stepscope.analysis.model.runs.choice import choose_run, find_runs
 from stepscope.analysis.model.runs.process import RankProcess

@@ -9,7 +9,7 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.pace import Loader, StepTime
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.model.ranks import missing_ranks
-from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
+from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
 from stepscope.analysis.replay.changes import Change, gain_ms, pass_assumptions, workers_for
 from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay
 from stepscope.common.causes import CAUSES, REMOVABLE

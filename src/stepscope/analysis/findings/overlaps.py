@@ -16,7 +16,7 @@ from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.pace import StepTime
-from stepscope.analysis.measure.parallel.imbalance import HEAVY_STAGE, JITTER
+from stepscope.analysis.measure.imbalance import HEAVY_STAGE, JITTER
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common.causes import MEASURED, WORTHWHILE_SHARE
 from stepscope.trace.columns import ints

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.pace import Loader, StepTime
-from stepscope.analysis.measure.parallel.pass_table import PassTable
+from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change
 from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay

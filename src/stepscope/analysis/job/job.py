@@ -6,15 +6,14 @@ from functools import cached_property
 import polars as pl
 
 from stepscope.analysis.measure import lateness, machine, meter, stragglers
+from stepscope.analysis.measure.actors import Iteration, Trainer, find_iteration
 from stepscope.analysis.measure.goodput import Goodput, account
 from stepscope.analysis.measure.hangs.state import RunState
-from stepscope.analysis.measure.history.patterns import StepHistory, read_history
-from stepscope.analysis.measure.iteration import Iteration, find_iteration
-from stepscope.analysis.measure.memory.leaks import Leak, find_leaks
-from stepscope.analysis.measure.memory.usages import memory_usages
-from stepscope.analysis.measure.parallel.pass_table import PassTable, find_pass_table
-from stepscope.analysis.measure.parallel.pipeline import Pipeline, find_pipeline
-from stepscope.analysis.measure.trainers import Trainer
+from stepscope.analysis.measure.history import StepHistory, read_history
+from stepscope.analysis.measure.leaks import Leak, find_leaks
+from stepscope.analysis.measure.memory import memory_usages
+from stepscope.analysis.measure.pass_table import PassTable, find_pass_table
+from stepscope.analysis.measure.pipeline import Pipeline, find_pipeline
 from stepscope.analysis.model.discovery import discover
 from stepscope.analysis.model.matching import Matching
 from stepscope.analysis.model.mesh import Mesh
@@ -23,7 +22,7 @@ from stepscope.analysis.model.runs.attempts import counted_logs, log_notices
 from stepscope.analysis.model.runs.choice import TrainingRun
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank.evidence import SCHEMA as EVIDENCE
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.rank.job_setup import Setup
 from stepscope.analysis.rank.memory.usage import MemoryUsage
 from stepscope.analysis.rank.window import Window
 from stepscope.common.causes import MEASURED

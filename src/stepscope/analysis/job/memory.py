@@ -5,8 +5,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.memory.conclusion import conclusion, what_happened
-from stepscope.analysis.measure.memory.leaks import Leak
+from stepscope.analysis.measure.leaks import Leak
+from stepscope.analysis.measure.memory import conclusion, what_happened
 from stepscope.analysis.model.statistics import to_ms
 from stepscope.analysis.rank.memory.usage import (
     EARLIER,

@@ -10,7 +10,7 @@ import polars as pl
 
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure import machine
-from stepscope.analysis.measure.history.patterns import Pattern
+from stepscope.analysis.measure.history import Pattern
 from stepscope.analysis.model.statistics import PartsMs, mean_breakdown, mean_ms, to_ms
 from stepscope.common.causes import MEASURED
 from stepscope.common.records.log_events import LoaderStart, LoaderUse

@@ -1,6 +1,6 @@
-"""The evidence for findings: what the host was in while time was lost, in the counted steps.
+"""When each cause loses time in the counted steps, and what the host was in meanwhile.
 
-A row says that `ns` of a `cause`, over `count` events, goes to the `name` of one `level`.
+A row of evidence says that `ns` of a `cause`, over `count` events, goes to the `name` of a `level`.
 Each cause has a "total" level; the usual others are operator, range, line and work. Some causes
 have levels of their own, and in that of `bytes` the count is of bytes.
 """
@@ -12,14 +12,13 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from stepscope.analysis.rank.losses import lost_time, sync_time
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, in_blocks, ints, named, of_kind
 from stepscope.trace.derived.breakdown import idle_until_launch
 from stepscope.trace.derived.loading import LONG_GAP_NS, producing_time
 from stepscope.trace.derived.overheads import ALLOCATING
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, places_of
-from stepscope.trace.links import launch_times
+from stepscope.trace.links import blocking_calls, launch_times
 from stepscope.trace.nesting import enclosed_by, innermost_of, own_share, sum_into
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import Trace
@@ -41,10 +40,58 @@ _LAYERS = 8
 _Row = tuple[str, str, str, int, int]
 
 
+def time_by_cause(trace: RankTrace) -> dict[str, Intervals]:
+    """Returns the lost time by cause or part. `host` is without the causes within it."""
+    assert trace.breakdown.parts is not None
+    lost = {part: time & trace.steps.on_device for part, time in trace.breakdown.parts.items()}
+    collecting = Intervals.of_rows(trace.host, named(trace.host, vocabulary.GC))
+    overheads = trace.overheads
+    # With no device, the compiler's own ranges pass for operators.
+    idle = (lost["host"] if len(trace.device) else lost["host"] | lost["compute"]) - collecting
+    return lost | {
+        "host": lost["host"] - collecting - overheads.time,
+        "gc": lost["host"] & collecting,
+        "startup": (idle | lost["other"] | lost["input"] | lost["copy"]) & overheads.startup,
+        "copy": lost["copy"] - overheads.startup,
+        "allocator": idle & overheads.allocating,
+        "compiling": idle & overheads.compiling,
+        "graph_breaks": idle & overheads.graph_breaks,
+        "read_loops": idle & overheads.read_loops,
+    }
+
+
+def sync_time(trace: RankTrace, lost: dict[str, Intervals]) -> tuple[Intervals, Ints, Ints]:
+    """The time that blocking calls cost, their host rows, and how much of it is each one's.
+
+    A sync costs the idle time after it, up to the lead that the host gave up in it.
+    """
+    idle, in_loops = lost["host"], lost["read_loops"]
+    calls = np.flatnonzero(blocking_calls(trace))
+    calls = calls[trace.steps.on_host.holds(ints(trace.host, "start")[calls])]
+    calls = calls[np.argsort(ints(trace.host, "end")[calls], kind="stable")]
+    starts, ends = ints(trace.host, "start")[calls], ints(trace.host, "end")[calls]
+    leads = Intervals.of_rows(trace.device).time_within(starts, ends)
+    idle_after = idle.time_within(ends, np.r_[ends[1:], NEVER][: len(ends)])
+    # A lead that is not used up before the next sync would have served after that one.
+    costs, lead = np.zeros(len(calls), np.int64), 0
+    for index, (gained, wanted) in enumerate(zip(leads.tolist(), idle_after.tolist(), strict=True)):
+        costs[index] = cost = min(lead + gained, wanted)
+        lead += gained - cost
+    time = _first_after(idle, ends[costs > 0], costs[costs > 0]) | in_loops
+    return time, calls, costs + in_loops.time_within(np.r_[-NEVER, ends[:-1]][: len(ends)], ends)
+
+
+def _first_after(time: Intervals, instants: Ints, amounts: Ints) -> Intervals:
+    """The first so much of `time` after each instant."""
+    running, wanted = np.cumsum(time.ends - time.starts), time.time_before(instants) + amounts
+    last = np.searchsorted(running, wanted)
+    return time & Intervals.of(instants, time.ends[last] - (running[last] - wanted))
+
+
 def find_evidence(trace: RankTrace) -> pl.DataFrame:
     if trace.breakdown.parts is None:
         return pl.DataFrame(schema=SCHEMA)
-    lost, places = lost_time(trace), _Places(trace)
+    lost, places = time_by_cause(trace), _Places(trace)
     collecting = Intervals.of_rows(trace.host, named(trace.host, vocabulary.GC))
     host_time = lost["host"]
     long = host_time.ends - host_time.starts >= LONG_GAP_NS

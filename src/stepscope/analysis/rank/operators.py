@@ -17,7 +17,7 @@ _XLA_AMOUNTS = ("flops", "bytes")
 _IS_XLA = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
 
 
-def of_trace(trace: RankTrace) -> pl.DataFrame:
+def operator_parts(trace: RankTrace) -> pl.DataFrame:
     hosted, work = _host_operators(trace), trace.device
     if work.select(_IS_XLA.any()).item():  # then the host's events are the runtime's internals
         hosted = hosted.clear()
@@ -27,7 +27,7 @@ def of_trace(trace: RankTrace) -> pl.DataFrame:
     return rows.with_columns(has_device=len(trace.device) > 0)
 
 
-def combine(parts: pl.DataFrame, by_shape: bool = False) -> pl.DataFrame:
+def operator_table(parts: pl.DataFrame, by_shape: bool = False) -> pl.DataFrame:
     keys = ["name", "shapes"] if by_shape else ["name"]
     is_xla = parts["category"].is_not_null().any()
     labels, extras = (_XLA_LABELS, _XLA_AMOUNTS) if is_xla else ((), ())

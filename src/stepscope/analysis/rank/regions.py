@@ -20,7 +20,7 @@ _PART = pl.Schema(
 )
 
 
-def of_trace(trace: RankTrace) -> pl.DataFrame:
+def region_parts(trace: RankTrace) -> pl.DataFrame:
     """Returns each region's nanoseconds in the counted steps, then those outside all regions."""
     found = trace.attribution
     tree = found.host.tree
@@ -45,7 +45,7 @@ def of_trace(trace: RankTrace) -> pl.DataFrame:
     return pl.DataFrame(columns, schema=_PART)
 
 
-def combine(parts: pl.DataFrame) -> pl.DataFrame:
+def region_table(parts: pl.DataFrame) -> pl.DataFrame:
     """The mean step of all ranks. A region is followed by those inside it, the longest first."""
     if parts.is_empty():
         parts = _PART.to_frame()

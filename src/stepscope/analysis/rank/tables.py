@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from stepscope.analysis.rank import operators, regions, runtime
-from stepscope.analysis.rank.kernels import class_table, roofline
-from stepscope.analysis.rank.kernels import table as kernels
+from stepscope.analysis.rank import calls, kernels, operators, regions, roofline
 from stepscope.trace.rank_trace import RankTrace
 
 
@@ -20,12 +18,12 @@ class Table:
 
 
 TABLES = {
-    "kernels": Table(kernels.of_trace, kernels.combine),
-    "classes": Table(class_table.of_trace, class_table.combine),
-    "runtime": Table(runtime.of_trace, runtime.combine),
-    "operators": Table(operators.of_trace, operators.combine),
-    "regions": Table(regions.of_trace, regions.combine),
-    "roofline": Table(roofline.of_trace, roofline.combine),
+    "kernels": Table(kernels.kernel_parts, kernels.kernel_table),
+    "classes": Table(kernels.class_parts, kernels.class_table),
+    "runtime": Table(kernels.runtime_parts, kernels.runtime_table),
+    "operators": Table(operators.operator_parts, operators.operator_table),
+    "regions": Table(regions.region_parts, regions.region_table),
+    "roofline": Table(calls.roofline_parts, roofline.roofline_table),
 }
 IN_REPORT: tuple[str, ...] = ("roofline", "classes")  # those that findings are drawn from
 TOP = "top"  # stands for the table that a report lists, which depends on the job

@@ -8,7 +8,7 @@ import polars as pl
 
 from stepscope.analysis.batches import SpilledTables, SpillFile
 from stepscope.analysis.rank.evidence import find_evidence
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.rank.job_setup import Setup
 from stepscope.analysis.rank.memory import capture
 from stepscope.analysis.rank.memory.usage import MemoryUsage
 from stepscope.analysis.rank.tables import TABLES, needed

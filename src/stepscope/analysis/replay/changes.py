@@ -9,8 +9,8 @@ from typing import Self
 import polars as pl
 
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.parallel.imbalance import evened
-from stepscope.analysis.measure.parallel.pass_table import PassTable
+from stepscope.analysis.measure.imbalance import evened
+from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.common.causes import REMOVABLE
 from stepscope.common.errors import UsageError
 from stepscope.common.text import compile_pattern

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from stepscope.analysis.graph import Edge, Edges, Floats
-from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
-from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
+from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
+from stepscope.analysis.rank.remedies.remedy import Remedy
 from stepscope.analysis.replay.changes import Change, Scale
 from stepscope.analysis.replay.rank import RankModel
 from stepscope.analysis.replay.work import Work

@@ -3,7 +3,7 @@
 import polars as pl
 
 from stepscope.analysis.documents.whatif import WhatIf
-from stepscope.analysis.rank.kernels.roofline.capture import OTHER_SHAPES
+from stepscope.analysis.rank.calls import OTHER_SHAPES
 from stepscope.analysis.rank.memory.usage import EARLIER
 from stepscope.analysis.rank.operators import NO_OPERATOR
 from stepscope.analysis.rank.regions import UNCOVERED

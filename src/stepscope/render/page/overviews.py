@@ -8,7 +8,7 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.selection import keyed_steps
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.analysis.model.ranks import stack
-from stepscope.analysis.rank.kernels.roofline.rates import combine, with_peaks
+from stepscope.analysis.rank.roofline import roofline_table, with_peaks
 from stepscope.common.causes import PARTS
 from stepscope.render.page import PageData
 from stepscope.render.page.listings import largest_rows, listing, target
@@ -145,7 +145,7 @@ def roofline(job: Job, texts: Texts) -> PageData | None:
     """The longest operators by FLOPs a byte and FLOP/s, and their devices' limits if known."""
     if not job.traced_ranks or (parts := job.table_parts("roofline")).is_empty():
         return None
-    counted = combine(parts).filter(pl.col("bytes") > 0)
+    counted = roofline_table(parts).filter(pl.col("bytes") > 0)
     rows = counted.filter(pl.col("flops_per_s") > 0)
     movers = counted.filter(pl.col("flops").is_null(), pl.col("bytes_per_s") > 0)[:_MOVERS]
     if rows.is_empty() and movers.is_empty():

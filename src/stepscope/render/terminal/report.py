@@ -13,9 +13,8 @@ from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.failure import KINDS
 from stepscope.analysis.job.memory import Overview
 from stepscope.analysis.measure.goodput import NAMES, USEFUL, Goodput
-from stepscope.analysis.measure.hangs.crash import Crash
+from stepscope.analysis.measure.hangs.crash import Crash, ranks
 from stepscope.analysis.measure.hangs.hang import Hang, RankGroup
-from stepscope.analysis.measure.hangs.wording import ranks
 from stepscope.analysis.measure.meter import MeteredRegion
 from stepscope.common.causes import PARTS
 from stepscope.common.text import format_bytes, format_range, format_ranks, format_seconds, plural

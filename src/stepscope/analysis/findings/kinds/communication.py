@@ -12,7 +12,7 @@ from stepscope.analysis.model.matching import IS_COUNTED
 from stepscope.analysis.model.ranks import missing_ranks
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.model.transfers import exposed_wait
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.rank.job_setup import Setup
 from stepscope.common.axes import AXES
 from stepscope.common.text import format_ms
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.history.compiles import Recompile
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.measure.change_causes import Recompile
+from stepscope.analysis.rank.job_setup import Setup
 from stepscope.common.causes import WORTHWHILE_SHARE
 from stepscope.common.text import format_ms, format_ranks, plural
 

@@ -23,9 +23,9 @@ from stepscope.analysis.findings.kinds.host import ALREADY_COMPILED, STATIC_CACH
 from stepscope.analysis.findings.lost_time import traced_amount
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.rank.kernels.job_setup import Setup
-from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
-from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
+from stepscope.analysis.rank.job_setup import Setup
+from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
+from stepscope.analysis.rank.remedies.remedy import Remedy
 from stepscope.analysis.replay.changes import Change
 from stepscope.common.causes import CAUSES
 from stepscope.trace import vocabulary

@@ -11,9 +11,9 @@ from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.pace import Loader, breakdown
-from stepscope.analysis.measure.iteration import UPDATE, Iteration
+from stepscope.analysis.measure.actors import UPDATE, Iteration
 from stepscope.analysis.measure.meter import timed_steps
-from stepscope.analysis.rank.kernels import class_table
+from stepscope.analysis.rank import kernels
 from stepscope.common.markers import REWARD, ROLLOUT, WEIGHT_SYNC
 from stepscope.common.records.log_events import RolloutSetup
 from stepscope.common.text import format_ms, format_rate
@@ -153,7 +153,7 @@ def _scaling_ms(job: Job, slots: np.ndarray, work_ns: np.ndarray) -> tuple[float
             return min(float(slope * slots.mean()), whole), "as steps of different sizes show"
     if not (compute := breakdown(job)["compute"]):
         return whole, "which is all but the wait for input"
-    classes = class_table.combine(job.table_parts("classes"))
+    classes = kernels.class_table(job.table_parts("classes"))
     fixed = float(classes.filter(name="optimizer")["share"].sum())
     return compute * (1 - fixed), "which is its compute outside the optimizer"
 

@@ -5,9 +5,8 @@ from itertools import pairwise
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.goodput import CheckpointCosts, Goodput, activities, checkpoints
-from stepscope.analysis.measure.hangs.crash import Crash
+from stepscope.analysis.measure.hangs.crash import Crash, ranks, sentence
 from stepscope.analysis.measure.hangs.hang import Hang
-from stepscope.analysis.measure.hangs.wording import ranks, sentence
 from stepscope.common.causes import WORTHWHILE_SHARE
 from stepscope.common.text import format_seconds, plural
 

@@ -11,8 +11,8 @@ from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, 
 from stepscope.analysis.findings.kinds.failure import ASYNC_SAVE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
-from stepscope.analysis.rank import losses
-from stepscope.analysis.rank.kernels.job_setup import COMPILED_REGION, Setup
+from stepscope.analysis.rank.evidence import time_by_cause
+from stepscope.analysis.rank.job_setup import COMPILED_REGION, Setup
 from stepscope.common.causes import CAUSES
 from stepscope.common.records.log_events import StackSamples
 from stepscope.common.text import format_ms
@@ -238,7 +238,7 @@ def _sampled_lines(loaded: LoadedJob, ranks: list[int]) -> list[Place]:
         trace = loaded.sample.get(log.rank) if events else None
         if trace is None or trace.breakdown.parts is None:
             continue
-        idle = losses.lost_time(trace)["host"]
+        idle = time_by_cause(trace)["host"]
         long = idle.ends - idle.starts >= LONG_GAP_NS
         gaps, origin = Intervals(idle.starts[long], idle.ends[long]), trace.identity.origin_ns
         hits = [

@@ -8,8 +8,14 @@ from msgspec import UNSET, Struct, UnsetType
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import described, leak_behind
-from stepscope.analysis.measure.memory import conclusion
-from stepscope.analysis.measure.memory.leaks import Leak, highest_mark
+from stepscope.analysis.measure.leaks import Leak, highest_mark
+from stepscope.analysis.measure.memory import (
+    FULL_SHARE,
+    RECORD,
+    conclusion,
+    stop_leak,
+    what_happened,
+)
 from stepscope.analysis.rank.memory.usage import MemoryUsage, Moment, Owner
 from stepscope.common.text import format_bytes
 
@@ -43,7 +49,7 @@ def find(job: Job) -> list[Finding]:
     growing = [_growing(alike) for alike in leaks if alike]
     if (usage := described(job)) and usage.ran_out:
         return [_ran_out(job, usage), *growing]
-    full = [peak for peak in _peaks(job) if peak.allocated >= conclusion.FULL_SHARE * peak.size]
+    full = [peak for peak in _peaks(job) if peak.allocated >= FULL_SHARE * peak.size]
     return growing + ([_nearly_full(full)] if full else [])
 
 
@@ -51,9 +57,9 @@ def _ran_out(job: Job, usage: MemoryUsage) -> Finding:
     assert usage.failure
     return _finding(
         [each.rank for each in job.memory if each.ran_out],
-        conclusion.what_happened(usage),
+        what_happened(usage),
         _holders(usage.failure.moment),
-        Fix("free_memory", conclusion.conclusion(usage, leak_behind(job, usage))),
+        Fix("free_memory", conclusion(usage, leak_behind(job, usage))),
         MemoryRisk("out_of_memory", usage.rank, usage.peak.allocated, usage.device_memory),
     )
 
@@ -85,7 +91,7 @@ def _growing(leaks: list[Leak]) -> Finding:
         worst.runs_out_at,
         memory,
     )
-    ranks, fix = [leak.rank for leak in leaks], Fix("stop_leak", conclusion.stop_leak(worst))
+    ranks, fix = [leak.rank for leak in leaks], Fix("stop_leak", stop_leak(worst))
     return _finding(ranks, f"{message}.", evidence, fix, details)
 
 
@@ -105,11 +111,11 @@ def _nearly_full(peaks: list[_RankPeak]) -> Finding:
         f"{format_bytes(worst.size)} ({worst.allocated / worst.size:.0%}), so a slightly larger "
         "batch may not fit."
     )
-    evidence = ["the allocator's high-water mark", f"{conclusion.RECORD} tells what is alive then"]
+    evidence = ["the allocator's high-water mark", f"{RECORD} tells what is alive then"]
     fix = _FIX_PEAK
     if usage := worst.usage:
         evidence = _holders(usage.peak)
-        fix = Fix("free_memory", conclusion.conclusion(usage, None)) if usage.peak.fixes else fix
+        fix = Fix("free_memory", conclusion(usage, None)) if usage.peak.fixes else fix
     details = MemoryRisk("peak", worst.rank, worst.allocated, worst.size, [])
     return _finding([peak.rank for peak in peaks], message, evidence, fix, details)
 

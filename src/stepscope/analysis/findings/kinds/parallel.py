@@ -12,8 +12,8 @@ from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix
 from stepscope.analysis.findings.kinds.stalls import FREEZE
 from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.parallel import imbalance
-from stepscope.analysis.measure.parallel.imbalance import (
+from stepscope.analysis.measure import imbalance
+from stepscope.analysis.measure.imbalance import (
     HEAVY_STAGE,
     JITTER,
     SEQUENCES,
@@ -22,7 +22,7 @@ from stepscope.analysis.measure.parallel.imbalance import (
     exchanged,
     is_routed_more,
 )
-from stepscope.analysis.measure.parallel.pipeline import GPIPE, INTERLEAVED
+from stepscope.analysis.measure.pipeline import GPIPE, INTERLEAVED
 from stepscope.analysis.measure.stragglers import culprits
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change, gain_ms

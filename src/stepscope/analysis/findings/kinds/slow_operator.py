@@ -9,8 +9,8 @@ from msgspec import Struct
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.model.statistics import mean_ms
-from stepscope.analysis.rank.kernels.roofline.capture import KEYS, add_up
-from stepscope.analysis.rank.kernels.roofline.rates import in_steps, with_peaks
+from stepscope.analysis.rank.calls import KEYS, add_up
+from stepscope.analysis.rank.roofline import in_steps, with_peaks
 from stepscope.analysis.replay.changes import Change, Scale
 from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
 from stepscope.common.text import format_ms

@@ -14,7 +14,7 @@ from stepscope.analysis.findings.kinds.stalls import FREEZE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure import work
-from stepscope.analysis.measure.history.patterns import Pattern, cause_words
+from stepscope.analysis.measure.history import Pattern, cause_words
 from stepscope.analysis.measure.stragglers import culprits
 from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.model.statistics import mean_ms

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.rank.kernels.job_setup import Setup
+from stepscope.analysis.rank.job_setup import Setup
 from stepscope.common.text import amount
 
 

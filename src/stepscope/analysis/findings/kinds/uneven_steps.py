@@ -6,7 +6,7 @@ from msgspec import Struct
 from stepscope.analysis.findings.finding import Finding, Fix
 from stepscope.analysis.findings.kinds.data import for_loader
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.measure.history.patterns import SAVING, Coincidence
+from stepscope.analysis.measure.history import SAVING, Coincidence
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.analysis.model.statistics import UNEVEN_SHARE, Times, mean_ms
 from stepscope.common.causes import PARTS, WORTHWHILE_SHARE

@@ -5,9 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from stepscope.analysis.measure.hangs import wording
+from stepscope.analysis.measure.hangs.crash import at_step, place, ranks, stack_lines
 from stepscope.analysis.measure.hangs.culprits import Culprits, Mismatch, grouped
-from stepscope.analysis.measure.hangs.wording import at_step, place, ranks
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.common.records.watchdog_log import Frame
 from stepscope.trace.hang_schema import Call
@@ -227,7 +226,7 @@ def _groups(blame: Culprits, processes: Mapping[int, RankProcess]) -> list[RankG
             call=call,
             waits_for=sorted(set[int]().union(*{waits[r].ranks for r in members if call})),
             place=place(frames),
-            stack=wording.stack_lines(frames),
+            stack=stack_lines(frames),
         )
         for (culprit, call, frames), members in alike.items()
     ]

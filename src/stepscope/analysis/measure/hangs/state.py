@@ -6,11 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from stepscope.analysis.measure.hangs import wording
-from stepscope.analysis.measure.hangs.crash import Crash, find_crash
+from stepscope.analysis.measure.hangs.crash import Crash, at_step, find_crash, ranks
 from stepscope.analysis.measure.hangs.culprits import Culprits, blame
 from stepscope.analysis.measure.hangs.hang import Hang, describe
-from stepscope.analysis.measure.hangs.wording import ranks
 from stepscope.analysis.model.runs.attempts import Attempt
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.analysis.model.runs.watchdogs import with_watchdogs
@@ -63,7 +61,7 @@ def judge(
     step = max((p.step for p in processes.values() if p.step is not None), default=None)
     if ended:
         return Outcome("finished", "the job finished", ended=True)
-    return Outcome("running", f"the job is running, {wording.at_step(step)}")
+    return Outcome("running", f"the job is running, {at_step(step)}")
 
 
 def _is_overdue(

@@ -6,18 +6,24 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from stepscope.analysis.rank.memory import summary
 from stepscope.analysis.rank.memory.fixes import find_fixes
 from stepscope.analysis.rank.memory.history import (
     History,
     Origin,
     Phase,
+    classify,
     next_at_address,
     next_where,
 )
-from stepscope.analysis.rank.memory.kinds import classify
 from stepscope.analysis.rank.memory.stacks import LOSS
-from stepscope.analysis.rank.memory.usage import MemoryUsage, Moment
+from stepscope.analysis.rank.memory.usage import (
+    MemoryUsage,
+    Moment,
+    batch_bytes,
+    find_growth,
+    moment_at,
+    thinned_curve,
+)
 from stepscope.common.records.snapshot_notes import ModelPart
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, take
@@ -53,7 +59,7 @@ def of_trace(trace: RankTrace) -> MemoryUsage | None:
     trains = (history.phases == Phase.BACKWARD).any()
     kinds = classify(history) if trains else np.zeros_like(history.sizes)
     peak = int(history.allocated.argmax())
-    moment = summary.moment_at(history, kinds, peak, find_fixes(history, kinds, peak))
+    moment = moment_at(history, kinds, peak, find_fixes(history, kinds, peak))
     reserved = events["reserved"].replace(0, None)  # allocators with no cache write 0
     return MemoryUsage(
         source=trace.identity.source,
@@ -69,9 +75,9 @@ def of_trace(trace: RankTrace) -> MemoryUsage | None:
         device_memory=trace.identity.device_memory_bytes if on_device else None,
         peak=_dated(moment, events["time"][peak], trace.steps),
         peak_reserved=int(ints(events, "reserved", 0).max()) or None,
-        batch_bytes=summary.batch_bytes(history, kinds),
-        growth=summary.find_growth(history, kinds) if _shows_growth(trace) else None,
-        curve=summary.thinned_curve(ints(events, "time"), history.allocated, reserved),
+        batch_bytes=batch_bytes(history, kinds),
+        growth=find_growth(history, kinds) if _shows_growth(trace) else None,
+        curve=thinned_curve(ints(events, "time"), history.allocated, reserved),
     )
 
 

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.analysis.rank.memory.history import History, Phase
-from stepscope.analysis.rank.memory.kinds import (
+from stepscope.analysis.rank.memory.history import (
     ACTIVATIONS,
     GRADIENTS,
     PARAMETERS,
     STATE,
     TEMPORARIES,
+    History,
+    batch_blocks,
 )
 from stepscope.analysis.rank.memory.usage import MemoryFix
 from stepscope.trace.intervals import Ints, Mask
@@ -67,12 +68,6 @@ def find_fixes(
         if frees >= max(_WORTHWHILE_SHARE * level[event], 1):
             fixes.append(MemoryFix(kind, fix, frees))
     return fixes
-
-
-def batch_blocks(history: History, kinds: Ints) -> Mask:
-    """Returns the blocks whose size follows the batch's."""
-    in_pass: Mask = history.birth_phases != Phase.OPTIMIZER
-    return np.isin(kinds, [ACTIVATIONS, TEMPORARIES]) & in_pass
 
 
 def _shrunk(history: History, blocks: Mask, share: float) -> Ints:

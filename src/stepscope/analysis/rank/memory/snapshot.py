@@ -7,10 +7,18 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from stepscope.analysis.rank.memory import summary
 from stepscope.analysis.rank.memory.fixes import find_fixes
-from stepscope.analysis.rank.memory.history import History, Origin, Phase, next_at_address
-from stepscope.analysis.rank.memory.kinds import ACTIVATIONS, GRADIENTS, KINDS, UNKNOWN, classify
+from stepscope.analysis.rank.memory.history import (
+    ACTIVATIONS,
+    GRADIENTS,
+    KINDS,
+    UNKNOWN,
+    History,
+    Origin,
+    Phase,
+    classify,
+    next_at_address,
+)
 from stepscope.analysis.rank.memory.stacks import origins_of
 from stepscope.analysis.rank.memory.usage import (
     EARLIER,
@@ -20,6 +28,10 @@ from stepscope.analysis.rank.memory.usage import (
     Growth,
     MemoryUsage,
     Moment,
+    batch_bytes,
+    find_growth,
+    moment_at,
+    thinned_curve,
 )
 from stepscope.common.errors import Notice
 from stepscope.common.records.snapshot_notes import ModelPart
@@ -44,7 +56,7 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
     def moment(event: int) -> Moment:
         assumed = _assumed(history, kinds) if known.any() else (history, kinds)
         fixes = find_fixes(*assumed, event, replicas=snapshot.replicas, trains=snapshot.trains)
-        found = summary.moment_at(history, kinds, event, fixes)
+        found = moment_at(history, kinds, event, fixes)
         return _dated(found, event, times, history.step_ends, snapshot.has_history)
 
     failure = None
@@ -53,7 +65,7 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
         failure = _failure(snapshot, events, history, state, moment(event))
     curve = Curve([], [], [])
     if snapshot.has_history and times.min() >= 0:
-        curve = summary.thinned_curve(times - times[0], history.allocated, events["reserved"])
+        curve = thinned_curve(times - times[0], history.allocated, events["reserved"])
     usage = MemoryUsage(
         source=snapshot.source,
         recorded_in="snapshot",
@@ -68,7 +80,7 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
         device_memory=snapshot.device_memory_bytes,
         peak=moment(_last_peak(history)),
         peak_reserved=int(ints(events, "reserved").max()),
-        batch_bytes=summary.batch_bytes(history, kinds),
+        batch_bytes=batch_bytes(history, kinds),
         growth=_growth(history, kinds, ints(events, "reserved")),
         curve=curve,
         state=state,
@@ -79,7 +91,7 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
 
 def _growth(history: History, kinds: Ints, reserved: Ints) -> Growth | None:
     """Reserved memory can grow by itself, as when each step asks for blocks of a new size."""
-    growth = summary.find_growth(history, kinds)
+    growth = find_growth(history, kinds)
     rises = np.diff(reserved[history.step_ends[1:] - 1])
     if growth and not growth.per_step and len(rises) >= _FEWEST_RISES and rises.min() > 0:
         return Growth(int(rises.mean()), len(rises), [], of_reserved=True)

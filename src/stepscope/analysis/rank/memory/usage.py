@@ -1,12 +1,33 @@
-"""What one capture or snapshot says of memory, small enough to travel. Amounts are in bytes."""
+"""What is reported of a history of memory, small enough to travel. Amounts are in bytes."""
 
+from collections import defaultdict
 from typing import Literal
 
+import numpy as np
+import polars as pl
 from msgspec import Struct
+
+from stepscope.analysis.rank.memory.history import (
+    AWAITING,
+    KINDS,
+    UNKNOWN,
+    History,
+    Origin,
+    Phase,
+    batch_blocks,
+)
+from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.nesting import sum_into
 
 EARLIER = "(before the capture)"
 NO_STACK = "(no stack)"
 OTHER_OWNERS = "(other operators)"
+
+_MOST_OWNERS = 200
+_MOST_LEAKS = 5
+_CURVE_SLICES = 500
+_FEWEST_STEPS = 3
+_STEADY_SHARE = 0.5  # of the median growth, which even the slightest step must reach
 
 
 class Owner(Struct, frozen=True, kw_only=True):
@@ -106,3 +127,99 @@ class MemoryUsage(Struct, frozen=True, kw_only=True):
     @property
     def ran_out(self) -> bool:
         return self.failure is not None and not self.failure.went_on
+
+
+def moment_at(history: History, kinds: Ints, event: int, fixes: list[MemoryFix]) -> Moment:
+    """What is alive after an event. The caller adds when that is."""
+    alive, kinds = history.alive_at(event), np.where(history.awaiting_at(event), AWAITING, kinds)
+    allocating = history.origin[history.born == event]
+    if history.failed is not None:
+        alive[history.failed] = False
+    allocated = int(history.allocated[event])
+    totals = sum_into(kinds[alive], history.sizes[alive], len(KINDS))
+    owners = _by_owner(history, kinds, alive, _MOST_OWNERS)
+    if (unseen := allocated - int(totals.sum())) > 0:  # a trace has only the sum of older blocks
+        totals[UNKNOWN] += unseen
+        owners.append(Owner(operator=EARLIER, bytes=unseen))
+    return Moment(
+        allocated=allocated,
+        time_ns=None,
+        step=None,
+        time_in_step_ns=None,
+        running=_owner(history.origins[allocating[0]]) if len(allocating) else Owner(),
+        owners=sorted(owners, key=lambda owner: -(owner.bytes or 0)),
+        kinds={KINDS[kind]: int(totals[kind]) for kind in np.argsort(-totals) if totals[kind]},
+        fixes=fixes,
+    )
+
+
+def batch_bytes(history: History, kinds: Ints) -> int | None:
+    if not {Phase.FORWARD, Phase.BACKWARD} <= set(np.unique(history.phases).tolist()):
+        return None
+    return int(history.level_of(history.sizes * batch_blocks(history, kinds)).max()) or None
+
+
+def find_growth(history: History, kinds: Ints) -> Growth | None:
+    """The first step may still be setting up, and what the last holds may yet be released."""
+    ends = history.step_ends
+    if len(ends) < _FEWEST_STEPS:
+        return None
+    kept = (history.born >= ends[0]) & (history.born < ends[-2]) & (history.freed >= ends[-1])
+    born_in = np.searchsorted(ends, history.born[kept], side="right") - 1
+    never_released = sum_into(born_in, history.sizes[kept], len(ends) - 2)
+    growth = int(np.median(never_released))
+    first, last = history.allocated[(ends[[0, -1]] - 1).clip(0)]
+    slightest = min(never_released.min(), (last - first) / (len(ends) - 1))
+    if growth <= 0 or slightest < _STEADY_SHARE * growth:
+        return Growth(0, len(ends) - 1, [])
+    # One kind for all, or a line would be listed twice.
+    owners = _by_owner(history, np.full_like(kinds, KINDS.index("other")), kept, _MOST_LEAKS)
+    return Growth(growth, len(ends) - 1, [o for o in owners if o.operator != OTHER_OWNERS])
+
+
+def thinned_curve(times: Ints, allocated: Ints, reserved: pl.Series) -> Curve:
+    """The highest and the lowest point of each slice of time, and both ends."""
+    rows = np.arange(len(times))
+    if len(times) > 2 * _CURVE_SLICES:
+        slices = (times - times[0]) // (np.ptp(times) // (_CURVE_SLICES - 1) + 1)
+        level, row = pl.col("level"), pl.col("row")
+        extremes = (
+            pl.DataFrame({"row": rows, "level": allocated, "slice": slices})
+            .group_by("slice")
+            .agg(high=row.get(level.arg_max()), low=row.get(level.arg_min()))
+        )
+        rows = np.unique(np.r_[0, extremes["high"], extremes["low"], len(times) - 1])
+    return Curve(times[rows].tolist(), allocated[rows].tolist(), reserved[rows].to_list())
+
+
+def _owner(
+    origin: Origin, kind: int = UNKNOWN, blocks: int | None = None, size: int | None = None
+) -> Owner:
+    return Owner(
+        operator=origin.operator,
+        region=origin.region,
+        backward=None if origin.phase == Phase.UNKNOWN else origin.phase == Phase.BACKWARD,
+        blocks=blocks,
+        bytes=size,
+        line=origin.line,
+        kind=None if kind == UNKNOWN else KINDS[kind],
+    )
+
+
+def _by_owner(history: History, kinds: Ints, blocks: Mask, most: int) -> list[Owner]:
+    pairs, group = np.unique(
+        history.origin[blocks] * len(KINDS) + kinds[blocks], return_inverse=True
+    )
+    amounts = np.c_[np.bincount(group), sum_into(group, history.sizes[blocks], len(pairs))]
+    totals: dict[tuple[Origin, int], Ints] = defaultdict(lambda: np.zeros(2, np.int64))
+    for pair, amount in zip(pairs.tolist(), amounts, strict=True):
+        origin = history.origins[pair // len(KINDS)]
+        phase = origin.phase if origin.phase in (Phase.UNKNOWN, Phase.BACKWARD) else Phase.OTHER
+        shown = Origin(phase, origin.line, origin.operator, origin.region)
+        totals[shown, pair % len(KINDS)] += amount
+    rows = sorted(totals.items(), key=lambda row: (-row[1][1], str(row[0])))
+    owners = [_owner(origin, kind, *amount.tolist()) for (origin, kind), amount in rows[:most]]
+    if rows[most:]:
+        count, size = np.sum([amount for _, amount in rows[most:]], axis=0).tolist()
+        owners.append(Owner(operator=OTHER_OWNERS, blocks=count, bytes=size))
+    return owners

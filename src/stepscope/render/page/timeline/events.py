@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.rank.kernels.class_table import unknown_calls
+from stepscope.analysis.rank.kernels import unknown_calls
 from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, rewrite, take

@@ -9,8 +9,8 @@ import polars as pl
 from stepscope.analysis.findings.finding import Finding, Where
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence, function_name
-from stepscope.analysis.rank.kernels.remedies import REMEDIES, remedies_of
-from stepscope.analysis.rank.losses import lost_time, sync_time
+from stepscope.analysis.rank.evidence import sync_time, time_by_cause
+from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
 from stepscope.common.causes import MEASURED
 from stepscope.render.page.timeline.events import work_rows
 from stepscope.render.page.timeline.stretches import Stretch
@@ -37,7 +37,7 @@ def highlights(
     """Returns a highlight for each finding that this stretch is evidence for, by index."""
     if stretch.trace.breakdown.parts is None or not findings:
         return {}
-    lost = lost_time(stretch.trace)
+    lost = time_by_cause(stretch.trace)
     lost["compile"] = lost["compiling"] | lost["graph_breaks"]
     found = (_highlight(finding, stretch, events, lost) for finding in findings[:_MOST_FINDINGS])
     return {index: each for index, each in enumerate(found) if each}

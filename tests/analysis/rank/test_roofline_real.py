@@ -4,13 +4,13 @@ from support.gpu_traces import table_parts
 
 import stepscope
 from stepscope.analysis.findings.kinds.slow_operator import find_slow_operators
-from stepscope.analysis.rank.kernels import roofline
+from stepscope.analysis.rank import roofline
 
 
 def test_a_healthy_transformer_on_an_h100(traces):
     parts = table_parts("roofline", traces / "torch/h100-stacks-shapes")
 
-    table = roofline.combine(parts)
+    table = roofline.roofline_table(parts)
 
     [attention] = table.filter(pl.col("name").str.contains("attention")).to_dicts()
     assert (attention["count"], attention["flops"]) == (24, 24 * 4 * 16 * 16 * 559**2 * 64)
@@ -34,7 +34,7 @@ def test_a_trace_of_2021_with_no_strides(traces):
 def test_nsight_has_no_dtypes_but_its_kernels_tell(traces):
     parts = table_parts("roofline", traces / "nsight/operator-ranges")
 
-    table = roofline.combine(parts).drop_nulls("flops")
+    table = roofline.roofline_table(parts).drop_nulls("flops")
 
     assert (table["count"].sum(), set(table["dtype"])) == (327, {"fp32"})
 
@@ -47,7 +47,7 @@ def test_xla_operators_carry_their_own_counts(traces):
     assert usage.flops_per_step == 422_799_783_645
     assert usage.share == pytest.approx(422_799_783_645 / 0.0206 / 918e12)
     assert usage.coverage > 0.99
-    assert roofline.combine(parts).select("name", "limit").row(0) == (
+    assert roofline.roofline_table(parts).select("name", "limit").row(0) == (
         "select-and-scatter.1",
         "memory",
     )

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.analysis.graph import Floats
-from stepscope.analysis.measure.parallel.pass_table import PassTable
+from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.analysis.model import transfers
 from stepscope.analysis.model.mesh import Ranks
 from stepscope.analysis.model.statistics import mean_ms

@@ -6,9 +6,8 @@ from msgspec import to_builtins
 from support.gpu_traces import A100, GpuTrace, table_parts
 
 from stepscope.analysis.findings.kinds.slow_operator import find_slow_operators
-from stepscope.analysis.rank.kernels import roofline
-from stepscope.analysis.rank.kernels.roofline.costs import FORMULAS
-from stepscope.analysis.rank.kernels.roofline.inputs import Inputs
+from stepscope.analysis.rank import roofline
+from stepscope.analysis.rank.costs import FORMULAS, Inputs
 from stepscope.trace.kernels.classes import KERNEL_DTYPES, kernel_dtypes
 
 CUBE = 2 * 4096**3  # 440 µs at an A100's bf16 peak
@@ -36,7 +35,7 @@ def parts_of(folder, *traces):
 def test_each_row_names_its_limit(tmp_path):
     trace = steps_of((4096, 4096, 4096, ALIGNED, 880), (8, 8192, 8192, ALIGNED, 100))
 
-    square, thin = roofline.combine(parts_of(tmp_path, trace)).to_dicts()
+    square, thin = roofline.roofline_table(parts_of(tmp_path, trace)).to_dicts()
 
     assert (square["count"], square["flops"], square["bytes"]) == (2, 2 * CUBE, 12 * 4096**2)
     assert square["peak_share"] == square["limit_share"] == pytest.approx(CUBE / 880e-6 / 312e12)
@@ -53,14 +52,14 @@ def test_utilisation_sets_each_dtype_against_its_own_peak(tmp_path):
     assert (usage.flops_per_step, usage.dtype, usage.coverage) == (3 * CUBE, "bf16", 0.75)
     assert usage.share == pytest.approx((2 * CUBE / 312e12 + CUBE / 156e12) / 4e-3)
     assert roofline.utilisation(parts.reverse(), 4) == usage
-    assert roofline.combine(parts.reverse()).equals(roofline.combine(parts))
+    assert roofline.roofline_table(parts.reverse()).equals(roofline.roofline_table(parts))
     assert find_slow_operators(parts, 4) == []
 
 
 def test_a_rate_above_the_peak_gets_no_share(tmp_path):
     parts = parts_of(tmp_path, steps_of((4096, 4096, 4096, "unheard_of", 1000, "float")))
 
-    [row] = roofline.combine(parts).to_dicts()
+    [row] = roofline.roofline_table(parts).to_dicts()
 
     assert (row["peak_share"], row["limit"]) == (None, None)
     assert "above the peak" in row["note"]
@@ -76,15 +75,15 @@ def test_calls_whose_kernels_are_not_all_in_the_file_are_left_out(tmp_path):
     with trace.operator("aten::mm", [[64, 64], [64, 64]]):
         trace.now += 50  # on CPU tensors
 
-    assert roofline.combine(parts_of(tmp_path, trace)).select("count", "total_ms").rows() == [
-        (2, 1)
-    ]
+    assert roofline.roofline_table(parts_of(tmp_path, trace)).select(
+        "count", "total_ms"
+    ).rows() == [(2, 1)]
 
 
 def test_many_shapes_are_pooled_without_losing_flops(tmp_path):
     trace = steps_of(*((rows, 8, 8, ALIGNED, 5) for rows in range(1, 601)), steps=1)
 
-    table = roofline.combine(parts_of(tmp_path, trace))
+    table = roofline.roofline_table(parts_of(tmp_path, trace))
 
     assert (len(table), table["flops"].sum()) == (501, 2 * 64 * sum(range(601)))
 
@@ -120,7 +119,7 @@ def test_light_operators_are_set_against_the_bandwidth(tmp_path, name, shapes, p
     with trace.step(), trace.operator(name, shapes):
         trace.kernel("elementwise_kernel", 100)
 
-    [row] = roofline.combine(parts_of(tmp_path, trace)).to_dicts()
+    [row] = roofline.roofline_table(parts_of(tmp_path, trace)).to_dicts()
 
     assert (row["flops"], row["limit"]) == (None, "memory")
     assert row["limit_share"] == pytest.approx(passes * 2 * 4096**2 / 100e-6 / 2039e9, rel=1e-3)
@@ -202,5 +201,5 @@ def test_operators_with_no_kernels_give_empty_results(tmp_path):
         trace.kernel(ALIGNED, 5, recorded=False)  # as while a CUDA graph is being captured
     parts = parts_of(tmp_path, trace, steps_of(rank=1))
 
-    assert roofline.combine(parts).is_empty()
+    assert roofline.roofline_table(parts).is_empty()
     assert (roofline.utilisation(parts, 1), find_slow_operators(parts, 1)) == (None, [])

@@ -1,22 +1,20 @@
-"""A capture's operators whose cost is known: a row for each shape."""
+"""A capture's calls of operators whose cost is known, timed and added up by shape."""
 
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from stepscope.analysis.rank.kernels.roofline.costs import (
+from stepscope.analysis.rank.costs import (
+    ALIGNED_KERNEL,
+    ITEM_BYTES,
     MEMORY_FAMILIES,
     OLD_GRADIENT,
     Cost,
-    formula_of,
-    result_shapes,
-)
-from stepscope.analysis.rank.kernels.roofline.inputs import (
-    ALIGNED_KERNEL,
-    ITEM_BYTES,
     Inputs,
     arithmetic,
+    formula_of,
+    result_shapes,
 )
 from stepscope.common import peaks
 from stepscope.trace import vocabulary
@@ -62,7 +60,7 @@ _ALIGNMENT_BYTES = 16
 _SIGNATURE = ["name", "shapes", "dtypes", "arguments", "gradients"]
 
 
-def of_trace(trace: RankTrace) -> pl.DataFrame:
+def roofline_parts(trace: RankTrace) -> pl.DataFrame:
     has_shapes = trace.host["shapes"].null_count() < len(trace.host)
     compute_ns: int | None
     if trace.device["flops"].null_count() < len(trace.device):

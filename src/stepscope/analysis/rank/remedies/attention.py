@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
+from stepscope.analysis.rank.remedies.remedy import Remedy
 from stepscope.trace.columns import follow, ints
 from stepscope.trace.derived.compute import ComputeWork
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from stepscope.analysis.rank.kernels.job_setup import Setup
-from stepscope.analysis.rank.kernels.remedies.attention import fuse_attention
-from stepscope.analysis.rank.kernels.remedies.fusion import fuse_chains
-from stepscope.analysis.rank.kernels.remedies.layout import drop_transposes
-from stepscope.analysis.rank.kernels.remedies.optimizer import fuse_optimizer
-from stepscope.analysis.rank.kernels.remedies.precision import use_tensor_cores
-from stepscope.analysis.rank.kernels.remedies.remedy import Remedy
+from stepscope.analysis.rank.job_setup import Setup
+from stepscope.analysis.rank.remedies.attention import fuse_attention
+from stepscope.analysis.rank.remedies.precision import use_tensor_cores
+from stepscope.analysis.rank.remedies.remedy import Remedy
+from stepscope.analysis.rank.remedies.traffic import drop_transposes, fuse_chains, fuse_optimizer
 from stepscope.trace.derived.compute import ComputeWork
 from stepscope.trace.rank_trace import RankTrace
 

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from stepscope.analysis.measure.history import anomalies
-from stepscope.analysis.measure.history.anomalies import find_spikes
-from stepscope.analysis.measure.history.compiles import Recompile, recompiles
-from stepscope.analysis.measure.history.parts import ChangeCause, blame
-from stepscope.analysis.measure.history.series import Anomaly, Series, key_of, locate, series_of
+from stepscope.analysis.measure.anomalies import (
+    Anomaly,
+    Series,
+    drifts,
+    find_spikes,
+    key_of,
+    locate,
+    series_of,
+    shifts,
+)
+from stepscope.analysis.measure.change_causes import ChangeCause, Recompile, blame, recompiles
 from stepscope.common.records.log_events import LoaderStart, SavedInBackground
 from stepscope.common.shifts import LEAST_CHANGE, cycle_length, find_cuts, without_cycle
 from stepscope.common.text import format_ms, format_ranks
@@ -126,8 +132,8 @@ def read_history(logs: list[MeterLog]) -> StepHistory:
     even = without_cycle(logarithms, cycle)
     cuts = find_cuts(even)
     changes = [
-        *list(anomalies.shifts(even, cuts, cycle))[-_MOST_SHIFTS:],
-        *anomalies.drifts(even, cuts, cycle),
+        *list(shifts(even, cuts, cycle))[-_MOST_SHIFTS:],
+        *drifts(even, cuts, cycle),
         *find_spikes(series, logarithms, cuts),
     ]
     changes.sort(key=lambda change: change.first)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from stepscope.analysis.graph import Floats
-from stepscope.analysis.measure.parallel.pass_table import PassTable
+from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.analysis.model.matching import IS_COUNTED, Matching
 
 HEAVY_STAGE, SLOW_WORKER, SEQUENCES = "heavy stage", "slow worker", "uneven sequence lengths"

@@ -1,10 +1,10 @@
-"""Sets the counted operators against the limits of their devices."""
+"""`table roofline` and FLOP utilisation: counted operators against their devices' limits."""
 
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.rank.kernels.roofline.capture import add_up
-from stepscope.analysis.rank.kernels.roofline.costs import MEMORY_FAMILIES
+from stepscope.analysis.rank.calls import add_up
+from stepscope.analysis.rank.costs import MEMORY_FAMILIES
 from stepscope.common import peaks
 from stepscope.trace.kernels.classes import CLASSES, category_classes
 
@@ -33,7 +33,7 @@ def in_steps(parts: pl.DataFrame) -> pl.DataFrame:
     return parts.with_columns(rank_steps=pl.col("steps").filter(once).sum().over("rank"))
 
 
-def combine(parts: pl.DataFrame, peak_flops: float | None = None) -> pl.DataFrame:
+def roofline_table(parts: pl.DataFrame, peak_flops: float | None = None) -> pl.DataFrame:
     seconds = pl.when(pl.col("ns") > 0).then(pl.col("ns") / 1e9)
     rows = add_up(with_peaks(parts, peak_flops), _ROW).with_columns(
         flops=pl.when(~_BYTES_ONLY).then("flops")

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from stepscope.analysis.findings.kinds.slow_operator import find_slow_operators
-from stepscope.analysis.rank.kernels import roofline
+from stepscope.analysis.rank import roofline
 
 
 @pytest.fixture
@@ -52,11 +52,11 @@ def test_flops_agree_with_torchs_counter(record, name):
     with FlopCounterMode(display=False) as counter:
         work()
 
-    assert roofline.combine(record(work))["flops"].sum() == counter.get_total_flops() > 0
+    assert roofline.roofline_table(record(work))["flops"].sum() == counter.get_total_flops() > 0
 
 
 def test_grouped_convolution(record):
-    table = roofline.combine(
+    table = roofline.roofline_table(
         record(lambda: nn.Conv2d(8, 12, 3, groups=4)(leaf(2, 8, 7, 7)).sum().backward())
     )
 
@@ -75,7 +75,10 @@ def test_attention_counts_in_full_with_shared_keys(record):
         output.sum().backward()
 
     forward = 4 * 2 * 4 * 16 * 24 * 8
-    assert sorted(roofline.combine(record(work))["flops"].drop_nulls()) == [forward, 2 * forward]
+    assert sorted(roofline.roofline_table(record(work))["flops"].drop_nulls()) == [
+        forward,
+        2 * forward,
+    ]
 
 
 def test_autocast_counts_once_in_the_dtype_that_ran(record):
@@ -83,7 +86,7 @@ def test_autocast_counts_once_in_the_dtype_that_ran(record):
         with torch.autocast("cpu", torch.bfloat16):
             torch.mm(leaf(8, 16), leaf(16, 32))
 
-    table = roofline.combine(record(work))
+    table = roofline.roofline_table(record(work))
 
     assert table.select("dtype", "count", "flops", "bytes").drop_nulls().rows() == [
         ("bf16", 1, 2 * 8 * 16 * 32, 2 * (8 * 16 + 16 * 32 + 8 * 32))
@@ -94,7 +97,7 @@ def test_a_cpu_has_rates_and_no_peak(record):
     matrix = torch.randn(256, 256)
     parts = record(lambda: matrix @ matrix)
 
-    [row] = roofline.combine(parts).to_dicts()
+    [row] = roofline.roofline_table(parts).to_dicts()
     usage = roofline.utilisation(parts, 100)
 
     assert row["flops_per_s"] == pytest.approx(2 * 256**3 / row["total_ms"] * 1000)

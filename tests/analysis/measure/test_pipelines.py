@@ -13,7 +13,7 @@ from support.pipelines import Simulated
 from support.written import EPOCH_US, finding, kinds, synchronous_job, write_meter_log
 
 import stepscope
-from stepscope.analysis.measure.parallel.pipeline import GPIPE, INTERLEAVED, ONE_F_ONE_B, Schedule
+from stepscope.analysis.measure.pipeline import GPIPE, INTERLEAVED, ONE_F_ONE_B, Schedule
 from stepscope.render.page import pipeline as views
 
 BENCHMARK = ROOT / "benchmarks" / "published_pipelines.py"

@@ -1,1 +1,0 @@
-"""Memory over all ranks and steps: growth, and what would free enough."""

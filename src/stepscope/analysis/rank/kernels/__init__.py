@@ -1,1 +1,0 @@
-"""What the device's work is, and how fast it runs."""
