@@ -8,7 +8,7 @@ from stepscope.common.errors import InputError, StepscopeError, UsageError
 if TYPE_CHECKING:
     from stepscope.api import Run, load
     from stepscope.live.capture.function_profile import profile
-    from stepscope.live.graph.autograd_graph import graph
+    from stepscope.live.graph import graph
     from stepscope.live.meter.meter import Meter
     from stepscope.live.meter.running import paused
     from stepscope.live.regions import region, tag_modules
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Meter": "live.meter.meter",
     "Run": "api",
-    "graph": "live.graph.autograd_graph",
+    "graph": "live.graph",
     "load": "api",
     "paused": "live.meter.running",
     "profile": "live.capture.function_profile",

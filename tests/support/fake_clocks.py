@@ -1,8 +1,7 @@
 """A host clock and a device that move only when a test says so. Times are milliseconds."""
 
-from stepscope.live.devices import cuda
-from stepscope.live.devices.device import MemoryInUse
-from stepscope.live.meter.timing import clocks
+from stepscope.live.devices import clocks, cuda
+from stepscope.live.devices.clocks import MemoryInUse
 
 
 class Host:

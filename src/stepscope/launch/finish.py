@@ -15,7 +15,7 @@ from stepscope.launch import failures, manifest, nsight_export
 from stepscope.launch.folder import write_whole
 from stepscope.launch.hooks import sightings
 from stepscope.launch.job import say
-from stepscope.live.meter.trackers import ADDRESS
+from stepscope.live.meter.output import ADDRESS
 
 _VERDICT = "perf/verdict"
 

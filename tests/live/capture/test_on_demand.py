@@ -23,7 +23,7 @@ from stepscope.store.running.capturing import RunningJob
 # Its meter reads a clock of its own, on which steps take 20 ms, and 40 ms from step 60 on.
 SCRIPT = """
 import os, time, torch, torch.distributed as dist
-from stepscope.live.meter.timing import clocks
+from stepscope.live.devices import clocks
 
 now = time.perf_counter_ns()
 clocks.now = lambda: now

@@ -89,7 +89,7 @@ def test_a_compiled_llama_stays_compiled(backend, checkpointing):
 
 
 def test_a_torch_that_would_recompile_counts_only_until_something_is_compiled(monkeypatch):
-    monkeypatch.setattr(compiler, "_GUARDS_FAIL_UNDER_MODES", True)
+    monkeypatch.setattr(compiler, "release", lambda _: (2, 9))
     torch.compiler.reset()
     counters.clear()
     eager, compiled = Meter(log=False), Meter(log=False)

@@ -7,7 +7,7 @@ import torch
 from support.fake_clocks import Host
 
 from stepscope import Meter
-from stepscope.live.meter import padding
+from stepscope.live.meter import step_record
 
 IDS = torch.ones(4, 16, dtype=torch.int64)
 IMAGES, LABELS = torch.ones(4, 3, 8, 8), torch.ones(4, dtype=torch.int64)
@@ -103,6 +103,6 @@ def test_the_share_of_padding_is_that_of_all_tokens_together():
 
 
 def test_values_that_are_read_late_as_on_a_gpu_give_the_same_amounts(amounts_of, monkeypatch):
-    monkeypatch.setattr(padding, "_readable", lambda tensor: tensor)
+    monkeypatch.setattr(step_record, "_readable", lambda tensor: tensor)
     assert amounts_of({"input_ids": IDS, "attention_mask": MASK})[:2] == (4, 28)
     assert amounts_of({"input_ids": IDS[:1], "position_ids": PACKED_POSITIONS})[:2] == (3, 16)

@@ -23,7 +23,7 @@ from stepscope.launch.folder import write_whole
 from stepscope.live import heap, layout, ranks, stderr
 from stepscope.live.log import events
 from stepscope.live.meter import running
-from stepscope.live.torch_private import allocator, autograd
+from stepscope.live.torch_private import autograd, devices
 from stepscope.live.watchdog import stacks
 
 MOST_EVENTS = 100_000
@@ -36,7 +36,7 @@ _ALLOWED_SHARE = 0.02  # of the time since CUDA started
 def watch(_: ModuleType) -> None:
     if run := RunSettings.from_environment():
         heap.remember_when_frozen(heap.MODULE, *layout.CLASSES)
-        allocator.when_cuda_starts(Snapshots(Path(run.out), run.memory_stacks).start)
+        devices.when_cuda_starts(Snapshots(Path(run.out), run.memory_stacks).start)
 
 
 class Snapshots:
@@ -50,9 +50,9 @@ class Snapshots:
     def start(self) -> None:
         self._started = time.monotonic()
         try:
-            allocator.call_before_failure(self._on_failure)
+            devices.call_before_out_of_memory(self._on_failure)
             if self._with_stacks:
-                allocator.record_history(MOST_EVENTS)
+                devices.record_memory_history(MOST_EVENTS)
                 Finalize(None, self._at_end, exitpriority=1)  # while the meter knows the rank
         except Exception as error:  # noqa: BLE001 (only torch's own allocator has snapshots)
             if self._with_stacks:
@@ -84,12 +84,12 @@ class Snapshots:
         if not self._writing.acquire(blocking=False):  # several devices' threads failed at once
             return
         try:
-            content, log = allocator.snapshot(), events.current()
+            content, log = devices.memory_snapshot(), events.current()
             notes = _model_notes()
             notes.failure = failure()
             notes.rank = ranks.current_rank() or (log.rank if log else 0)
-            devices = {segment["device"] for segment in content["segments"]}
-            for device in devices | ({notes.failure.device} if notes.failure else set()):
+            in_use = {segment["device"] for segment in content["segments"]}
+            for device in in_use | ({notes.failure.device} if notes.failure else set()):
                 notes.device_sizes[device] = torch.cuda.get_device_properties(device).total_memory
             data = pickle.dumps({**content, snapshot_notes.KEY: msgspec.to_builtins(notes)}, 4)
             path = self._folder / f"{stem}_rank_{notes.rank}.pickle"
@@ -140,7 +140,7 @@ def _due_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 def _addresses(values: Iterable[object]) -> list[int]:
     tensors = (value for value in values if isinstance(value, torch.Tensor))
-    return sorted({address for tensor in tensors for address in allocator.addresses(tensor)})
+    return sorted({address for tensor in tensors for address in devices.addresses(tensor)})
 
 
 def _frames() -> Frames:

@@ -8,7 +8,7 @@ import torch
 from stepscope.common.markers import ROLLOUT
 from stepscope.launch.hooks import cuda_graphs
 from stepscope.live.devices import cuda
-from stepscope.live.meter.timing import region_times
+from stepscope.live.meter import running, timers
 from stepscope.live.regions import module_tags
 from stepscope.live.torch_private import autograd, compiler
 from stepscope.live.torch_private.modules import GuestHook
@@ -33,7 +33,7 @@ class Models:
         self._evaluation = -_MOST_STEPS_APART - 1, True  # the last one's step, and if it was rare
         self._rollout_at: int | None = None
         self.calls = 0  # without gradients, in a row
-        self._timer: region_times.RegionTimer | None = None  # while it times a rollout
+        self._timer: timers.RegionTimer | None = None  # while it times a rollout
 
     def watch(self) -> None:
         for model in module_tags.models():
@@ -69,7 +69,7 @@ class Models:
             self._note_training(model, args, kwargs)
         elif self.is_trained(model) and not meter.recorder.is_paused:
             self.calls += 1
-            last, timer = self._rollout_at, region_times.current
+            last, timer = self._rollout_at, running.regions
             is_due = last is not None and meter.steps - last <= _MOST_STEPS_APART
             if self.calls == 1 and is_due and timer and not timer.is_open:
                 self._timer = timer

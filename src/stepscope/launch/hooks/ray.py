@@ -14,7 +14,7 @@ from stepscope.common.markers import REWARD, ROLLOUT, WAITING, WEIGHT_SYNC
 from stepscope.common.records import run_settings
 from stepscope.launch.hooks import actor_work
 from stepscope.launch.hooks.auto_meter import meter
-from stepscope.live.meter.timing import region_times
+from stepscope.live.meter import running
 
 _PARTS = {  # by the name of an actor's method
     REWARD: re.compile("reward|score|verif"),
@@ -74,16 +74,16 @@ def _watched(executor: Any, name: str, is_async: bool) -> Any:
 
 @contextmanager
 def _serving(name: str, part: str | None) -> Iterator[None]:
-    if timer := region_times.current:
+    if timer := running.regions:
         timer.leave(WAITING)
     meter.note_sign(name)
     steps = meter.steps
-    timed = region_times.timed if timer else actor_work.noted
+    timed = running.timed if timer else actor_work.noted
     try:
         with timed(part) if part else nullcontext():
             yield
     finally:
-        if (timer := region_times.current) and meter.recorder and meter.is_free():
+        if (timer := running.regions) and meter.recorder and meter.is_free():
             timer.enter(WAITING)
             actor_work.follow(meter.recorder.log)
             if meter.steps != steps:

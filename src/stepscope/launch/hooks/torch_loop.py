@@ -18,7 +18,7 @@ from stepscope.launch.hooks import cuda_graphs, sightings
 from stepscope.launch.hooks.auto_meter import meter
 from stepscope.live.devices import cuda
 from stepscope.live.log import loaders
-from stepscope.live.torch_private import autograd, compiler, loops
+from stepscope.live.torch_private import autograd, compiler, data
 
 Method = Callable[..., Any]
 _ACCELERATE = "accelerate.data_loader"
@@ -54,13 +54,13 @@ def _patch_loop() -> None:
     patch(torch.cuda.CUDAGraph, "capture_end", cuda_graphs.as_capture_end)
     patch(torch.cuda.CUDAGraph, "replay", cuda_graphs.as_replay)
     patch(torch.cuda, "make_graphed_callables", _without_our_hooks)
-    patch(loops.GradientMode, "__new__", _as_gradients_off)
+    patch(autograd.GradientMode, "__new__", _as_gradients_off)
     patch(torch.inference_mode, "__enter__", _as_gradients_off)
 
 
 def _patch_loaders() -> None:
     patch(torch.utils.data.DataLoader, "__iter__", _as_loader_start)
-    patch(loops.LoaderIterator, "__next__", _as_fetch)
+    patch(data.LoaderIterator, "__next__", _as_fetch)
     patch(torch.nn.Module, "train", _as_mode_switch)  # a model's own eval() may skip Module's
 
 
@@ -110,7 +110,7 @@ _AROUND_UPDATES: list[Method] = [_enter_optimizer, meter.leave_optimizer]
 
 def _as_loader_start(start: Method) -> Method:
     def metered(loader: Any) -> Any:
-        sampler = loops.sampler_of(loader)
+        sampler = data.sampler_of(loader)
         iterator, for_training = meter.fetch(sampler, start, loader, False, is_grad_enabled())
         if for_training:
             loaders.note_start(loader, iterator)
@@ -131,7 +131,7 @@ def _as_fetch(fetch: Method) -> Method:
             _ACCELERATE in sys.modules and sys._getframe(1).f_globals.get("__name__") == _ACCELERATE
         )
         call = after_read_ahead if reads_ahead and hasattr(iterator, _READ_AHEAD) else fetch
-        sampler = loops.sampler_of(iterator)
+        sampler = data.sampler_of(iterator)
         batch, for_training = meter.fetch(sampler, call, iterator, True, is_grad_enabled())
         if for_training and reads_ahead:
             setattr(iterator, _READ_AHEAD, batch)
@@ -177,6 +177,6 @@ def _as_gradients_off(begin: Method) -> Method:
 
 def _place(frame: FrameType | None) -> tuple[object, ...]:
     """The first line of the stack that is not the machinery of a decorator."""
-    while frame and frame.f_globals.get("__name__") in loops.GRADIENT_MODE_MODULES:
+    while frame and frame.f_globals.get("__name__") in autograd.GRADIENT_MODE_MODULES:
         frame = frame.f_back
     return (frame.f_code, frame.f_lasti) if frame else ()

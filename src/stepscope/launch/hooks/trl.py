@@ -9,7 +9,7 @@ from stepscope.launch.hooks.auto_meter import meter
 from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live.log import events
 from stepscope.live.meter import running
-from stepscope.live.meter.timing.region_times import timed
+from stepscope.live.meter.running import timed
 
 
 def watch_trainer(module: ModuleType) -> None:

@@ -21,8 +21,8 @@ from stepscope.common.text import format_steps
 from stepscope.live.capture import budget, sampler, trace_files
 from stepscope.live.capture.budget import footprint
 from stepscope.live.capture.recording import Recording
+from stepscope.live.devices import clocks
 from stepscope.live.log.attempt import AttemptLog
-from stepscope.live.meter.timing import clocks
 
 _RIVAL = "the script started a profiler of its own, and torch runs one at a time"
 _RIVAL_PATIENCE_S = 30

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from stepscope.live import heap
-from stepscope.live.devices.device import Device, Mark, MemoryInUse
-from stepscope.live.torch_private import streams
+from stepscope.live.devices.clocks import Device, Mark, MemoryInUse
+from stepscope.live.torch_private import devices as private
 
 # Destroying an event is a CUDA call, and any thread or child may collect a mark. So events are
 # used again, and never destroyed.
@@ -64,18 +64,18 @@ class CudaDevice:
         self.uuid = f"GPU-{properties.uuid}"
         self._others: list[torch.cuda.Stream] = []  # the last mark's streams but the current one
         self._last: CudaMark | None = None
-        streams.watch()
+        private.watch_streams()
 
     def mark(self) -> Mark | None:
         """Also on each stream that this thread has used, until that has run dry."""
         if is_capturing_graph():
             return None
-        current, entered = torch.cuda.current_stream(self.index), streams.take_entered()
+        current, entered = torch.cuda.current_stream(self.index), private.take_entered_streams()
         if self._last:
             pairs = zip(self._others, self._last.events[1:], strict=True)
-            entered.update(streams.key_of(stream) for stream, event in pairs if not event.query())
-        entered.discard(streams.key_of(current))
-        self._others = [streams.stream_of(key) for key in entered if key[1] == self.index]
+            entered.update(private.key_of(stream) for stream, event in pairs if not event.query())
+        entered.discard(private.key_of(current))
+        self._others = [private.stream_of(key) for key in entered if key[1] == self.index]
         mark = CudaMark([current, *self._others])
         self._last = mark if self._others else None
         return mark

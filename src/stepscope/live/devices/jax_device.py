@@ -9,8 +9,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from stepscope.common.errors import UsageError
-from stepscope.live.devices.device import MemoryInUse
-from stepscope.live.meter.timing import clocks
+from stepscope.live.devices import clocks
+from stepscope.live.devices.clocks import MemoryInUse
 
 
 def is_running() -> bool:

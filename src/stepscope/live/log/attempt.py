@@ -31,7 +31,7 @@ from stepscope.live import ranks, stderr
 from stepscope.live.devices import host
 from stepscope.live.log import events
 from stepscope.live.log.files import LogFile
-from stepscope.live.log.loop_place import LoopPlace
+from stepscope.live.watchdog.stacks import LoopPlace
 
 _MOST_FRAMES = 30
 _LONGEST_MESSAGE = 4000

@@ -33,7 +33,7 @@ def note_start(loader: object, iterator: object) -> None:
     if next(_starts) < _MOST_STARTS:
         log.record(LoaderStart(workers, getattr(loader, "persistent_workers", None) is True))
     if workers:
-        from stepscope.live.torch_private.loops import worker_pids
+        from stepscope.live.torch_private.data import worker_pids
 
         worker_processes[:] = worker_pids(iterator)
         if log not in _watching:

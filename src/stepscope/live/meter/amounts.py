@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from stepscope.common.errors import UsageError
-from stepscope.live.devices.device import Mark
+from stepscope.live.devices.clocks import Mark
 
 Extent = tuple[float, ...]  # a batch's rows, then the elements a row of each tensor, main one first
 _Leaf = tuple[object, tuple[int, ...], Any]  # the nearest key, the shape, the dtype

@@ -38,26 +38,21 @@ from stepscope.live.capture import trace_files
 from stepscope.live.capture.budget import LingeringCupti, budget_bytes
 from stepscope.live.capture.controller import CaptureController, CaptureWindow
 from stepscope.live.capture.recording import JaxRecording, NsysRecording, Recording
-from stepscope.live.devices.device import Device, Mark
-from stepscope.live.log import loop_place
+from stepscope.live.devices import clocks
+from stepscope.live.devices.clocks import Device, Mark, Span
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.log.files import require_writable
-from stepscope.live.meter import output, padding, running, tasks
-from stepscope.live.meter.aggregator import Aggregator, PauseRecord
+from stepscope.live.meter import output, running, tasks
+from stepscope.live.meter.aggregator import Aggregator, Figures, PauseRecord
 from stepscope.live.meter.amounts import measure, refuse_xla
-from stepscope.live.meter.group_sums import process_group
+from stepscope.live.meter.jax_steps import JaxSteps
 from stepscope.live.meter.options import Options
-from stepscope.live.meter.reporter import Reporter, reporters_for
+from stepscope.live.meter.readings import Readings
+from stepscope.live.meter.reporter import Reporter, process_group, reporters_for
 from stepscope.live.meter.step_flops import GIVEN_FLOPS, next_count
-from stepscope.live.meter.step_record import Span, StepRecord, steps_tile
-from stepscope.live.meter.timing import clocks, region_times
-from stepscope.live.meter.timing.gc_watch import GcWatch
-from stepscope.live.meter.timing.jax_steps import JaxSteps
-from stepscope.live.meter.timing.rank_waits import RankWaits
-from stepscope.live.meter.timing.readings import Readings
-from stepscope.live.meter.timing.region_times import RegionTimer
-from stepscope.live.meter.totals import Figures
-from stepscope.live.watchdog import of_meter
+from stepscope.live.meter.step_record import StepRecord, read_masks, steps_tile
+from stepscope.live.meter.timers import GcWatch, RankWaits, RegionTimer
+from stepscope.live.watchdog import of_meter, stacks
 
 if TYPE_CHECKING:
     from stepscope.live.flops.observer import Observer
@@ -178,7 +173,7 @@ class Recorder:
                 size, arrays = measure(batch)
                 record.add_batch(size, given)
                 if size.masks or size.positions is not None:
-                    padding.correct(record, size, arrays, given)
+                    read_masks(record, size, arrays, given)
             except Exception as error:  # noqa: BLE001 (a batch may be any object of the script's)
                 self.log.warn("batch_unread", f"a batch's size could not be read: {error!r}")
             if callable(self._options.flops):
@@ -429,7 +424,7 @@ class Recorder:
         self.log.start()
         self._reporters = reporters_for(self._options, self._aggregator, self.log)
         self._gc.start()
-        region_times.current, running.recorder = self._regions, self
+        running.regions, running.recorder = self._regions, self
         running.watch_cells()
         if ranks.has_process_group() and ranks.world_size() != 1:
             with self.log.guarding():
@@ -477,7 +472,7 @@ class Recorder:
         if not self.has_begun:
             self._begin_first()
         self._regions.thread = get_ident()
-        self.log.loop_place = loop_place.here()
+        self.log.loop_place = stacks.loop_place()
         self._report(now)  # other ranks may wait for a report
         self.log.show_warnings()
         if len(self._aggregator.finished) >= _MOST_UNCOLLECTED:
@@ -562,8 +557,8 @@ class Recorder:
         self._pause = None
         self._gc.stop()
         self._readings.watch_gpu(None)
-        if region_times.current is self._regions:
-            region_times.current = running.recorder = None
+        if running.regions is self._regions:
+            running.regions = running.recorder = None
         self._stop_capture(unfinished, keep=keep)
         trace_files.wait_for_writers()
         if self._is_open and not self._captures.recording:
@@ -610,8 +605,8 @@ class Recorder:
             return NsysRecording()
         budget = budget_bytes(is_asked=window.is_asked)
         if self._jax.is_in_use():  # whose tracer of Python calls nothing can stop within a step
-            stacks = window.stacks and window.is_asked
-            return JaxRecording(window.folder, stacks=stacks, budget=budget)
+            has_stacks = window.stacks and window.is_asked
+            return JaxRecording(window.folder, stacks=has_stacks, budget=budget)
         if not sys.modules.get("torch"):
             raise StepscopeError("the job runs neither torch nor JAX, so it has no profiler")
         from stepscope.live.capture.torch_recording import TorchRecording
@@ -652,7 +647,7 @@ def _named_amounts(amounts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _after_fork() -> None:
-    region_times.current = running.recorder = None
+    running.regions = running.recorder = None
     for recorder in list(_recorders):
         recorder._after_fork()
 

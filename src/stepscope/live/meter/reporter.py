@@ -1,19 +1,24 @@
 """Hands a meter's figures to a logger every so many steps, on the training thread."""
 
-from collections import deque
+import sys
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
 
-from stepscope.live import stderr
+import msgspec
+
+from stepscope.live import ranks, stderr
+from stepscope.live.devices import clocks
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter import output
 from stepscope.live.meter.aggregator import Aggregator
-from stepscope.live.meter.group_sums import GroupSums, process_group
+from stepscope.live.meter.amounts import LateValue
 from stepscope.live.meter.options import Options
-from stepscope.live.meter.timing import clocks
-from stepscope.live.meter.trackers import ScriptsTracker
+from stepscope.live.meter.output import Known, ScriptsTracker
 
+_MESSAGE_BYTES = 2048  # all ranks must send as much, though they may name different amounts
+_MEANS = ("mfu", "hfu")
 _SECOND = 10**9
 _TRACKED_EVERY = 10  # steps
 
@@ -58,7 +63,7 @@ class Reporter:
             sums, number = self._sums.popleft()
             self._send(sums.read(), number)
 
-    def _send(self, figures: output.Known, number: int) -> None:
+    def _send(self, figures: Known, number: int) -> None:
         try:
             if self._logger:
                 self._logger(figures, number)
@@ -90,6 +95,53 @@ def reporters_for(options: Options, aggregator: Aggregator, log: AttemptLog) -> 
     return reporters
 
 
-def _print_progress(figures: output.Known, number: int) -> None:
+def _print_progress(figures: Known, number: int) -> None:
     if "step_time_ms" in figures:
         stderr.say(f"stepscope: {output.format_line(figures, number)}")
+
+
+def process_group(sum_over: Any) -> Any:
+    """The group that `sum_over=` names. None when there is nobody to sum with."""
+    if sum_over is None or sum_over is False or not ranks.has_process_group():
+        return None
+    if sum_over is True:
+        return sys.modules["torch.distributed"].group.WORLD
+    return sum_over.get_group() if hasattr(sum_over, "get_group") else sum_over
+
+
+class GroupSums:
+    """Starts one all-gather, so every member must make one. On a GPU it ends some steps later."""
+
+    def __init__(self, figures: Known, group: Any) -> None:
+        import torch
+        import torch.distributed as dist
+
+        from stepscope.live.devices import cuda
+
+        self._figures = {key: figures[key] for key in figures if not _is_summed(key)}
+        shared = {key: figures[key] for key in figures if _is_summed(key)}
+        while len(message := msgspec.json.encode(shared)) > _MESSAGE_BYTES:
+            shared.popitem()
+        own = torch.frombuffer(bytearray(message.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
+        if "cpu" not in dist.get_backend_config(group):
+            with cuda.as_current():
+                own = own.pin_memory().to(
+                    torch.accelerator.current_accelerator(), non_blocking=True
+                )
+        members = own.new_empty(group.size(), _MESSAGE_BYTES)
+        dist.all_gather(list(members), own, group=group)
+        self.members = LateValue(members)
+
+    def read(self) -> Known:
+        """Rates become the group's sums, and MFU and HFU its means."""
+        values = defaultdict(list)
+        for message in self.members.array():
+            for key, value in msgspec.json.decode(message.tobytes()).items():
+                values[key].append(value)
+        return self._figures | {
+            key: sum(each) / (len(each) if key in _MEANS else 1) for key, each in values.items()
+        }
+
+
+def _is_summed(key: str) -> bool:
+    return key.endswith("_per_s") or key in _MEANS

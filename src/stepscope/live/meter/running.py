@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stepscope.live.meter.recorder import Recorder
+    from stepscope.live.meter.timers import RegionTimer
 
 recorder: "Recorder | None" = None
+regions: "RegionTimer | None" = None  # that recorder's
 
 
 @contextmanager
@@ -30,3 +32,15 @@ def watch_cells() -> None:
 def _after_cell(_result: object) -> None:
     if recorder and recorder.is_on_training_thread():
         recorder.go_idle()
+
+
+@contextmanager
+def timed(name: str) -> Iterator[None]:
+    """Makes a block a region for the meter alone, so that traces keep the layers at their top."""
+    if timer := regions:
+        timer.enter(name)
+    try:
+        yield
+    finally:
+        if timer:
+            timer.leave(name)

@@ -4,7 +4,7 @@ import sys
 
 from stepscope.common import peaks
 from stepscope.common.records.meter_log import DeviceLine, StepsLine
-from stepscope.live.devices.device import Device
+from stepscope.live.devices.clocks import Device
 from stepscope.live.flops import estimate
 from stepscope.live.flops.estimate import Tally
 from stepscope.live.log.attempt import AttemptLog

@@ -1,5 +1,6 @@
 """What is noted about a step while it runs, and how finished steps become the log's columns."""
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import isfinite
@@ -7,39 +8,17 @@ from statistics import median
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from stepscope.common.metrics import METRICS
 from stepscope.common.records.meter_log import Exclusion, StepsLine
-from stepscope.live.devices.device import Mark, between
+from stepscope.live.devices import clocks
+from stepscope.live.devices.clocks import Mark, Span
 from stepscope.live.flops.estimate import Tally
 from stepscope.live.meter.amounts import BatchSize, Extent, LateValue, checked
-from stepscope.live.meter.timing import clocks
 
 Value = TypeVar("Value")
 _TILING_GAP = 0.02
-
-
-@dataclass(slots=True)
-class Span:
-    """A stretch of host time, with the marks that the device passed at its two ends."""
-
-    start: int
-    start_mark: Mark | None
-    end: int = 0
-    end_mark: Mark | None = None
-
-    def marks(self) -> list[Mark]:
-        return [self.start_mark, self.end_mark] if self.start_mark and self.end_mark else []
-
-    def time_ns(self) -> int:
-        marks = self.marks()
-        return between(*marks) if marks else self.end - self.start
-
-    def ready(self, wait: bool) -> bool:
-        if wait:
-            for mark in self.marks():
-                mark.synchronize()
-        return all(mark.query() for mark in reversed(self.marks()))
 
 
 @dataclass(slots=True)
@@ -216,3 +195,47 @@ def _idle_ns(wait: Span) -> int:
     Copies that the loader queued lie between them too, so the host's own wait is the limit.
     """
     return min(wait.time_ns(), wait.end - wait.start)
+
+
+def read_masks(
+    record: StepRecord, size: BatchSize, arrays: list[Any], given: Collection[str]
+) -> None:
+    """Takes the padding out of the tokens just added, and counts each sequence of packed rows."""
+    if size.masks and "tokens" not in given:
+        masks = [_readable(arrays[at]) for at in size.masks]
+        if all(mask is not None for mask in masks):
+            record.amounts["tokens"] -= size.amounts["tokens"]
+            record.add_time("token_slots", int(size.amounts["tokens"]))
+            for mask in masks:
+                _count(record, "tokens", mask)
+                if isinstance(mask, np.ndarray) and mask.ndim == 2:
+                    unused = mask.shape[1] - int(np.count_nonzero(mask.any(axis=0)))
+                    record.add_time("overhang_slots", unused * len(mask))
+    elif size.positions is not None and "samples" not in given:
+        positions = _readable(arrays[size.positions])
+        if positions is not None:
+            # A sequence begins where the positions fall. Padding, which repeats one, adds a fall
+            # but no rise after it.
+            falls = positions[..., 1:-1] < positions[..., :-2]
+            record.amounts.setdefault("samples", 1)
+            _count(record, "samples", falls & (positions[..., 2:] > positions[..., 1:-1]))
+
+
+def _readable(array: Any) -> Any:
+    """Returns a NumPy view or a CUDA tensor. Any other kind may wait, or talk to other ranks."""
+    if isinstance(array, np.ndarray):
+        return array
+    if type(array) is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return None
+    if array.is_cpu:
+        return array.numpy()
+    from stepscope.live.devices import cuda
+
+    return array if array.is_cuda and not cuda.is_capturing_graph() else None
+
+
+def _count(record: StepRecord, amount: str, array: Any) -> None:
+    if isinstance(array, np.ndarray):
+        record.amounts[amount] += int(np.count_nonzero(array))
+    else:
+        record.more().late.append((amount, LateValue(array.bool().sum())))

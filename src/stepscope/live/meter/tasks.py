@@ -12,7 +12,7 @@ from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.log.loaders import WorkerWatch
 from stepscope.live.meter.aggregator import Aggregator
 from stepscope.live.meter.options import Options
-from stepscope.live.torch_private import compilations
+from stepscope.live.torch_private import compiler
 
 _compiles_logged_until_ns = 0  # by any meter of this process
 
@@ -56,7 +56,7 @@ def log_groups(log: AttemptLog) -> bool:
 
 def _log_compiles(log: AttemptLog, step_at: Callable[[int], int | None]) -> None:
     global _compiles_logged_until_ns
-    ended = compilations.ended_after(_compiles_logged_until_ns)
+    ended = compiler.compilations_after(_compiles_logged_until_ns)
     for start_ns, end_ns, details in sorted(ended, key=lambda each: each.end_ns):
         if end_ns > _compiles_logged_until_ns:  # unless another thread has just logged it
             _compiles_logged_until_ns = end_ns

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from stepscope.common.errors import UsageError
 from stepscope.live import nsys_ranges
 from stepscope.live.capture.recording import recordable
-from stepscope.live.meter.timing import region_times
+from stepscope.live.meter import running
 from stepscope.live.regions import region_log
 from stepscope.live.regions.region_log import log
 from stepscope.live.torch_private import compiler, profiler
@@ -43,7 +43,7 @@ class Region:
     def __enter__(self) -> None:
         if is_dynamo_compiling():
             return
-        if timer := region_times.current:
+        if timer := running.regions:
             timer.enter(self._name)
         if self._uses_to_note:
             self._uses_to_note = max(self._uses_to_note - 1, 0)
@@ -56,7 +56,7 @@ class Region:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._entries:
             self._close()
-        if not is_dynamo_compiling() and (timer := region_times.current):
+        if not is_dynamo_compiling() and (timer := running.regions):
             timer.leave(self._name)
 
     def _open(self, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""The backward pass: its nodes, and what they hold."""
+"""Autograd: its modes, the backward pass, its nodes and what they hold."""
 
 import functools
 import sys
@@ -10,10 +10,14 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils._contextlib import _NoParamDecoratorContextManager
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stepscope.live.torch_private.compiler import run_uncompiled
 
+# The base of `no_grad`, whose own methods TorchScript compiles and which must so stay as they are.
+GradientMode = _NoParamDecoratorContextManager
+GRADIENT_MODE_MODULES = ("torch.utils._contextlib", "torch.autograd.grad_mode")
 next_sequence_number = torch._C._autograd._get_sequence_nr
 SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")  # without unpacking them
 

@@ -1,16 +1,20 @@
-"""torch.compile: Dynamo and Inductor. Nothing here imports them, which takes seconds."""
+"""torch.compile: Dynamo and Inductor. Nothing here imports torch or them, which takes seconds."""
 
 import functools
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
+from stepscope.common.records.log_events import Compile
 from stepscope.live.torch_private import flex_kernels
 
+AUTOGRAD_CACHE = "TORCHINDUCTOR_AUTOGRAD_CACHE"
+COMPILER_CONFIG = "torch._inductor.config"
+COMPILER = "torch._inductor.compile_fx"  # imported when something is first compiled
+_LONGEST_GUARD = 1000
+_LIMIT = re.compile(r"(recompile|cache_size)[ _]limit")
 _OTHER_TEMPLATE = re.compile(r"micro_gemm|cutlass_fused|cutedsl_")
 _TRITON_TEMPLATE = re.compile(r"def (triton_tem_\w+)\((.*)")
 
@@ -20,17 +24,14 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-# Compiled code's guards fail on every call under a mode: pytorch/pytorch#164992.
-_GUARDS_FAIL_UNDER_MODES = release(torch.__version__) < (2, 10)
-
-
 def has_compiled() -> bool:
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return frames is not None and bool(frames.output_codes.seen)
 
 
 def mode_would_recompile() -> bool:
-    return _GUARDS_FAIL_UNDER_MODES and has_compiled()
+    """Compiled code's guards failed on every call under a mode: pytorch/pytorch#164992."""
+    return has_compiled() and release(sys.modules["torch"].__version__) < (2, 10)
 
 
 def inductor_generated_matmuls(besides_flex: bool) -> bool:
@@ -57,7 +58,7 @@ def run_uncompiled(function: Callable[..., object], *, with_callees: bool) -> No
 
     Unlike `torch.compiler.disable`, this breaks no graph, adds no call and imports nothing.
     """
-    frames: Any = torch._C._dynamo.eval_frame
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
     action = frames._FrameAction
     strategy = frames._FrameExecStrategy(
         action.SKIP, action.SKIP if with_callees else action.DEFAULT
@@ -69,3 +70,38 @@ def compiles_backward() -> bool:
     """Whether compiled autograd is on. It would trace a node's hooks instead of running them."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and bool(module.compiled_autograd_enabled)
+
+
+class Compilation(NamedTuple):
+    start_ns: int
+    end_ns: int
+    details: Compile
+
+
+def compilations_after(instant_ns: int) -> list[Compilation]:
+    """torch keeps only the last 64."""
+    read = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)
+    found = []
+    for record in read():
+        if not record.start_time_us or (record.end_time_us or 0) * 1000 <= instant_ns:
+            continue
+        backward = record.is_forward is False
+        compile_id, guard = str(record.compile_id or ""), record.recompile_reason
+        version = compile_id.rpartition("/")[2]
+        details = Compile(
+            function=record.co_name,
+            file=record.co_filename,
+            line=record.co_firstlineno,
+            compile_id=compile_id or None,
+            recompile=version.isdecimal() and int(version) > 0,
+            guard=guard[:_LONGEST_GUARD] if guard else None,
+            backward=backward,
+            hit_limit=bool(_LIMIT.search(record.fail_reason or "")),
+        )
+        found.append(Compilation(record.start_time_us * 1000, record.end_time_us * 1000, details))
+    return found
+
+
+def draw_as_eager(config: Any) -> None:
+    """Compiled code otherwise has a random number generator of its own."""
+    config.fallback_random = True

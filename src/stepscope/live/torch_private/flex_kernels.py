@@ -13,8 +13,6 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import torch
-
 MARK = "KV_NUM_BLKS"  # is in the source of these kernels alone
 _LAUNCHING = "torch._inductor.runtime.triton_heuristics"
 _ASSIGNMENT = re.compile(r"^ +([A-Z_]+) *(?:: *tl\.constexpr)? = (.+)$", re.M)
@@ -23,12 +21,12 @@ _NO_BLOCK_MASK = 1 << 30  # the size of the one block that then covers all
 
 class FlexLaunch(NamedTuple):
     is_backward: bool
-    query: torch.Tensor  # or the buffer that holds it
+    query: Any  # the tensor, or the buffer that holds it
     pairs: int  # of a query and a key, masked or not
     heads: int
     key_width: int
     value_width: int
-    kept_blocks: list[torch.Tensor]  # in each row of blocks: those partly, and those wholly kept
+    kept_blocks: list[Any]  # tensors that count in each row of blocks those partly and wholly kept
     blocks_a_row: int
 
 

@@ -104,3 +104,10 @@ def wrap_conversions(wrapper: Callable[[Any, torch.Tensor], torch.Tensor]) -> No
         return apply(module, convert, *args, **kwargs)
 
     torch.nn.Module._apply = wrapped  # type: ignore[method-assign,assignment]
+
+
+def attention_of(module: torch.nn.Module) -> str | None:
+    """The implementation that a model of transformers has, if it could have SDPA."""
+    config = getattr(module, "config", None)
+    supported = getattr(module, "_supports_sdpa", False)
+    return getattr(config, "_attn_implementation", None) if supported else None

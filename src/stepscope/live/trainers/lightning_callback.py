@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from stepscope.live.meter.recorder import Recorder
-from stepscope.live.trainers.trainer_meter import TrainerMeter
+from stepscope.live.trainers import TrainerMeter
 
 # Lightning has two names, and a Trainer of one refuses the other's callbacks.
 if TYPE_CHECKING or (

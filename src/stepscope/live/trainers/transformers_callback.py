@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback
 
 from stepscope.common.errors import UsageError
 from stepscope.live.meter.recorder import Recorder
-from stepscope.live.trainers.trainer_meter import TrainerMeter
+from stepscope.live.trainers import TrainerMeter
 
 _NO_MORE = object()
 

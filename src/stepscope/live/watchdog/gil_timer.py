@@ -18,7 +18,7 @@ import threading
 import time
 from typing import Self
 
-from stepscope.live.watchdog.fatal_signals import handler_of
+from stepscope.live.watchdog.log_file import handler_of
 
 _SIGEV_THREAD_ID = 4
 _GUARD_AFTER_S = 0.25

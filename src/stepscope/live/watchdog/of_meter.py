@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepscope.common.records.run_settings import RunSettings
 from stepscope.live import ranks
 from stepscope.live.log.attempt import AttemptLog
-from stepscope.live.log.loop_place import LoopPlace
+from stepscope.live.watchdog.stacks import LoopPlace
 
 _STARTING_STEPS = 2  # they may compile, and tune their kernels
 

@@ -18,9 +18,8 @@ from stepscope.common.records import watchdog_log
 from stepscope.common.records.meter_log import EndLine
 from stepscope.common.records.watchdog_log import Frame, Raised, Resumed, Stall, Watching
 from stepscope.live.devices import host
-from stepscope.live.log import loop_place
 from stepscope.live.torch_private import flight_recorder
-from stepscope.live.watchdog import fatal_signals, stacks
+from stepscope.live.watchdog import stacks
 from stepscope.live.watchdog.gil_timer import GilTimer
 from stepscope.live.watchdog.log_file import WatchdogFile
 from stepscope.live.watchdog.of_meter import Standing
@@ -195,7 +194,7 @@ class Watchdog:
                 WatchdogFile(self._folder, position.rank),
                 None,
             )
-            fatal_signals.write_to(self._file.descriptor)
+            self._file.take_fatal_signals()
             if self._timer:
                 self._timer.write_to(self._file.descriptor)
             if old:
@@ -227,7 +226,7 @@ class Watchdog:
         idle = self._idle
         frames = stacks.all_stacks(position.thread)[0].frames
         waits = stacks.waits_for_ranks(frames)
-        is_over = not waits and loop_place.has_left(position.loop, frames)
+        is_over = not waits and stacks.has_left_loop(position.loop, frames)
         pause = position.pause or watchdog_log.slow_work(frames) or ("done" if is_over else None)
         counters, place = flight_recorder.rings(entries=False), frames[1:]
         first_look = idle.counters is None

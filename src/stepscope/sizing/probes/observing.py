@@ -23,7 +23,7 @@ from stepscope.launch.hooks.auto_meter import meter
 from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live import heap, ranks
 from stepscope.live.meter import running
-from stepscope.live.torch_private import allocator, autograd, compiler, distributed
+from stepscope.live.torch_private import autograd, compiler, devices, distributed
 from stepscope.virtual_gpu import probe
 
 _observed = fit.Observed()
@@ -50,7 +50,7 @@ def watch(request: fit.FitRequest) -> None:
         Finalize(None, _write, [Path(request.folder)], exitpriority=2)
 
     _watch_values()
-    allocator.when_cuda_starts(start)
+    devices.when_cuda_starts(start)
     patch(torch.cuda.memory, "reset_peak_memory_stats", _noting_peaks)
     torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats
     patch(torch.optim.Optimizer, "__init__", _as_optimizer)

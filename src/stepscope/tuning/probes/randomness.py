@@ -11,14 +11,14 @@ import torch
 from torch.nn import functional
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from stepscope.live.torch_private import loops
+from stepscope.live.torch_private import compiler, data
 
 
 def remove() -> None:
     """Dropout becomes a factor, and a batch's augmentation depends only on its indices."""
-    os.environ[loops.AUTOGRAD_CACHE] = "0"  # its keys would not tell our dropout from torch's
-    register_post_import_hook(loops.draw_as_eager, loops.COMPILER_CONFIG)
-    wrap_function_wrapper(loops.Fetcher, "fetch", _seeded_by_indices)
+    os.environ[compiler.AUTOGRAD_CACHE] = "0"  # its keys would not tell our dropout from torch's
+    register_post_import_hook(compiler.draw_as_eager, compiler.COMPILER_CONFIG)
+    wrap_function_wrapper(data.Fetcher, "fetch", _seeded_by_indices)
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         setattr(functional, name, _dropout)
     functional.scaled_dot_product_attention = _attention(functional.scaled_dot_product_attention)

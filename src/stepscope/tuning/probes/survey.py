@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from wrapt import register_post_import_hook
 
 from stepscope.live import ranks
-from stepscope.live.torch_private import compiler, loops
+from stepscope.live.torch_private import compiler, devices, modules
 from stepscope.tuning import records
 from stepscope.tuning.records import CallSite, Model, Position, Request, Stack, Survey
 
@@ -76,9 +76,9 @@ class Surveyor:
         survey.device, survey.ranks = device.type, ranks.world_size() or 1
         survey.threads = torch.get_num_threads()
         survey.has_tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        survey.has_bf16 = survey.has_tf32 or (device.type == "cpu" and loops.cpu_has_bf16())
+        survey.has_bf16 = survey.has_tf32 or (device.type == "cpu" and devices.cpu_has_bf16())
         survey.uses_tf32, survey.uses_16_bits = matmuls_use_tf32(), has_16_bits
-        survey.is_compiled = loops.COMPILER in sys.modules
+        survey.is_compiled = compiler.COMPILER in sys.modules
         survey.benchmarks_cudnn = torch.backends.cudnn.benchmark
         survey.accumulates = self._backwards > self._updates
         loaders = self._loaders.values()
@@ -107,7 +107,7 @@ class Surveyor:
                 self._made[key] if self._modules.get(key) is module else [],
                 stacks,
                 any(isinstance(part, nn.Conv2d | nn.ConvTranspose2d) for part in module.modules()),
-                loops.attention_of(module),
+                modules.attention_of(module),
             )
             for key, (module, stacks) in self._called.items()
             if key not in parts and self._trained & set(map(id, module.parameters()))

@@ -15,7 +15,7 @@ from torch.optim import optimizer as optimizers
 from wrapt import wrap_function_wrapper
 
 from stepscope.live import ranks
-from stepscope.live.torch_private import compiler, loops
+from stepscope.live.torch_private import compiler, data
 from stepscope.tuning.probes.survey import Surveyor, matmuls_use_tf32
 from stepscope.tuning.records import Parameter, Request, Update
 
@@ -32,7 +32,7 @@ class UpdateRecorder:
         self._batches: list[int] = []
         self._has_autocast = False
         self._names: dict[int, str] = {}
-        wrap_function_wrapper(loops.LoaderIterator, "__next__", self._fetch)
+        wrap_function_wrapper(data.LoaderIterator, "__next__", self._fetch)
         wrap_function_wrapper(torch.optim.Optimizer, "__init__", self._add_hooks)
         torch.nn.modules.module.register_module_parameter_registration_hook(self._name)
         enter: Callable[..., Any] = torch.autocast.__enter__

@@ -1,17 +1,24 @@
 """What is read from the machine and the device as a step ends."""
 
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from stepscope.common.background import Background
 from stepscope.live.capture.budget import footprint
-from stepscope.live.devices import host
-from stepscope.live.devices.device import Device
-from stepscope.live.devices.nvml import GpuReadings
+from stepscope.live.devices import clocks, host
+from stepscope.live.devices.clocks import Device
 from stepscope.live.meter.step_record import StepRecord
-from stepscope.live.meter.timing import clocks
 
 # Asking the system costs more than all the rest of a step. So it is asked in every step at first,
 # then this many times while the number of steps doubles, but at least every 4 seconds.
 _HOST_READINGS = 16
 _ON_THE_DEVICE = ("allocated_bytes", "peak_memory_bytes", "reserved_bytes")
 _HOST_EVERY_NS = 4 * 10**9
+_GPU_EVERY_S = 0.5
 
 
 class Readings:
@@ -57,3 +64,52 @@ class Readings:
             for column, start in before.items():
                 if start is not None and (end := self.waits[column]) is not None:
                     record.metrics[column] = min(max(end - start, 0), off_core)
+
+
+class GpuReadings:
+    """A GPU's clock, throttle reasons and energy, from nvidia-ml-py if that is installed.
+
+    NVML is no part of CUDA: it makes no context and waits for no kernel, so any thread may ask it.
+    """
+
+    def __init__(self, uuid: str) -> None:
+        self.latest: dict[str, float] = {}  # by the columns of `METRICS`
+        self.watts: float | None = None  # between the last two readings
+        self._uuid = uuid  # NVML's indices ignore CUDA_VISIBLE_DEVICES
+        self._handle: Any = None
+        self._energy: tuple[float, float] | None = None  # an instant, and the joules until then
+        self._background = Background("stepscope nvml")  # NVML may hang on a broken GPU
+        if find_spec("pynvml"):
+            self._background.every(_GPU_EVERY_S, self._read, self._give_up)
+            with suppress(RuntimeError):
+                self._background.start()
+
+    def stop(self) -> None:
+        self._background.stop()
+
+    def _give_up(self, _: Exception) -> None:
+        self.latest, self.watts = {}, None
+        self.stop()
+
+    def _read(self) -> None:
+        nvml = import_module("pynvml")
+        if self._handle is None:
+            nvml.nvmlInit()
+            self._handle = nvml.nvmlDeviceGetHandleByUUID(self._uuid)
+
+        def ask(query: Callable[..., int], *arguments: int, unit: float = 1) -> float | None:
+            try:
+                return query(self._handle, *arguments) * unit
+            except nvml.NVMLError:  # not every GPU has every counter
+                return None
+
+        readings = {
+            "gpu_clock_hz": ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM, unit=1e6),
+            "gpu_max_clock_hz": ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM, unit=1e6),
+            "gpu_throttle_reasons": ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+        }
+        self.latest = {name: value for name, value in readings.items() if value is not None}
+        joules, now = ask(nvml.nvmlDeviceGetTotalEnergyConsumption, unit=1e-3), time.monotonic()
+        if joules is not None and self._energy:
+            self.watts = max(joules - self._energy[1], 0) / (now - self._energy[0])
+        self._energy = None if joules is None else (now, joules)

@@ -1,13 +1,21 @@
-"""Times the training thread's `stepscope.region` blocks in every step, with no trace or sync."""
+"""Times the parts of each step, with no trace or sync: regions, collections and waits for ranks."""
 
+import gc
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache
 from threading import get_ident
+from typing import TYPE_CHECKING
 
-from stepscope.live.devices.device import Mark
-from stepscope.live.meter.step_record import Span
-from stepscope.live.meter.timing import clocks
+from stepscope.common import markers
+from stepscope.live.devices import clocks
+from stepscope.live.devices.clocks import Mark, Span
+from stepscope.live.meter.step_record import StepRecord
+from stepscope.live.torch_private import compiler
+
+if TYPE_CHECKING:
+    from stepscope.live.capture.controller import CaptureController
 
 _MOST_PATHS = 64  # names such as f"batch {i}" never end
 _MOST_MARKED = 1024  # blocks a step on a device, where each costs two events
@@ -16,8 +24,6 @@ _TOO_FREQUENT = (
     f"the region {{!r}} is not timed, since a step has over {_MOST_MARKED:,} blocks of regions on "
     "the GPU: put it around more work. Traces still show it"
 )
-
-current: "RegionTimer | None" = None  # that of the meter that began its steps last
 
 
 class RegionTimer:
@@ -94,13 +100,79 @@ class RegionTimer:
             self._marked = [each for each in self._marked if each[0] != busiest]
 
 
-@contextmanager
-def timed(name: str) -> Iterator[None]:
-    """Makes a block a region for the meter alone, so that traces keep the layers at their top."""
-    if timer := current:
-        timer.enter(name)
-    try:
-        yield
-    finally:
-        if timer:
-            timer.leave(name)
+class GcWatch:
+    """Times garbage collections. One on any thread holds the GIL, and so holds up the step."""
+
+    def __init__(self, captures: "CaptureController") -> None:
+        self.total_ns = 0  # the owner takes it, and sets it back
+        self._captures = captures
+        self._start = 0
+        self._range: object = None
+
+    def start(self) -> None:
+        self.stop()
+        self._thread = get_ident()
+        if sys.modules.get("torch"):
+            compiler.run_uncompiled(GcWatch._on_collection, with_callees=True)
+        gc.callbacks.append(self._on_collection)
+
+    def stop(self) -> None:
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+
+    def _on_collection(self, phase: str, _info: object) -> None:
+        if phase == "start":
+            if self._captures.recording and get_ident() == self._thread:
+                self._range = self._captures.open_range(markers.GC)
+            self._start = clocks.now()
+        elif self._start:
+            self.total_ns += clocks.now() - self._start
+            self._captures.close_range(self._range)
+            self._range = None
+
+
+_current: "RankWaits | None" = None  # that of the meter that began its steps last
+
+
+class RankWaits:
+    """Times a step's waits for other ranks. The rank that the others wait for has the shortest."""
+
+    def __init__(
+        self, running: Callable[[], StepRecord | None], mark: Callable[[], Mark | None]
+    ) -> None:
+        """`running` gives the step, or None in a pause and once the meter is closed."""
+        self._running, self._mark = running, mark
+        self._thread = get_ident()
+        self._span: Span | None = None
+
+    def start(self) -> None:
+        global _current
+        _current = self
+        _watch_torch()
+
+    def begin(self, in_backward: bool) -> bool:
+        """Autograd's threads hold up training. Others, such as a checkpoint's, do not."""
+        if self._span or not self._running() or not (in_backward or get_ident() == self._thread):
+            return False
+        self._span = Span(clocks.now(), self._mark())
+        return True
+
+    def end(self) -> None:
+        span, self._span = self._span, None
+        if span and (record := self._running()):
+            span.end, span.end_mark = clocks.now(), self._mark()
+            record.add_rank_wait(span)
+
+
+@cache
+def _watch_torch() -> None:
+    from stepscope.live.torch_private import autograd, distributed
+
+    def begin() -> bool:
+        return _current is not None and _current.begin(autograd.is_in_backward())
+
+    def end() -> None:
+        if _current:
+            _current.end()
+
+    distributed.watch_waits(begin, end)

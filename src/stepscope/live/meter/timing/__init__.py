@@ -1,1 +1,0 @@
-"""The clocks for the parts of a step."""
