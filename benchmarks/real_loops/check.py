@@ -22,8 +22,7 @@ JOBS = str(Path(__file__).with_name("jobs.py").resolve())
 APART = [
     *("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
     *(sys.executable, "-c"),
-    "import fcntl, os, socket, struct, sys\n"
-    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))\n"  # brings it up
+    "import os, sys, stepscope.launch.guard.network as network; network.bring_up_loopback()\n"
     "sys.exit(os.spawnv(os.P_WAIT, sys.executable, [sys.executable, *sys.argv[1:]]))",
 ]
 NANOGPT = (

@@ -79,7 +79,7 @@ def test_each_signal_comes_once_whoever_it_is_sent_to(script, options, to_all):
     script.write_text(COUNTS)
     senders = [send for whom, send in SENDERS.items() if whom.startswith("all") == to_all]
     # This test may lose its core between one process and the next.
-    patient = "from stepscope.launch import signals; signals._SPREAD_S = signals._REMEMBERED_S = 3"
+    patient = "from stepscope.launch import processes as p; p._SPREAD_S = p._REMEMBERED_S = 3"
     run = run_after(patient) if to_all else RUN
 
     def outcome(*command):

@@ -9,7 +9,7 @@ from select import select
 import psutil
 import pytest
 
-from stepscope.launch.guard import guarded
+from stepscope.launch.guard import _failure, guarded
 
 VANDAL = """
 import os, shutil, sqlite3, sys
@@ -125,3 +125,23 @@ def test_ending_the_guard_ends_what_the_script_detached(project, under_guard):
         guard.terminate()
 
     assert not psutil.pid_exists(detached)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_cut_off"),
+    [
+        ("OSError: [Errno 101] Network is unreachable", True),
+        ("URLError: <urlopen error [Errno -3] Temporary failure in name resolution>", True),
+        ("httpx.ConnectError: All connection attempts failed", True),
+        ("EndpointConnectionError: Could not connect to the endpoint URL", True),
+        ("OSError: We couldn't connect to the hub to load the files", True),
+        ("ConnectionError: Couldn't reach 'text' on the Hub (OfflineModeIsEnabled)", True),
+        ("[rank1]: RuntimeError: [gloo/pair.cc:534] Connection closed by peer", False),
+        ("RuntimeError: Gloo connectFullMesh failed", False),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        ("AssertionError: unreachable", False),
+    ],
+)
+def test_only_a_lack_of_network_gets_the_hint_about_it(error, is_cut_off):
+    assert ("--network" in str(_failure(1, error, Path("log"), online=False))) == is_cut_off
+    assert "--network" not in str(_failure(1, error, Path("log"), online=True))

@@ -14,7 +14,7 @@ from support.paths import DOCS
 from support.runs import assert_traced_steps_match_the_meter, metered_ms, one_thread_on_loopback
 from support.slurm import free_ports
 
-from stepscope.launch.nsight_export import remove_environment
+from stepscope.launch.nsight import remove_environment
 
 PAGE = (DOCS / "run.md").read_text()
 DOCUMENTED_SCRIPT = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]

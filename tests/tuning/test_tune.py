@@ -10,7 +10,7 @@ import pytest
 from support.runs import one_thread_on_loopback
 from support.trials import TRANSFORMER, changed
 
-from stepscope.launch.guard.trial import TrialError
+from stepscope.launch.guard import TrialError
 from stepscope.tuning import patches
 from stepscope.tuning.runs import Runner
 

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 from support.trials import TRANSFORMER, changed
 
-from stepscope.launch.guard.trial import TrialError
+from stepscope.launch.guard import TrialError
 from stepscope.render.terminal.answers import tuning_view
 from stepscope.tuning.runs import BudgetError, Check, TimedRun, TimedStep, steady
 from stepscope.tuning.tuner import Tuner

@@ -11,9 +11,8 @@ from typing import Any
 from stepscope.common.errors import StepscopeError
 from stepscope.common.secrets import mask
 from stepscope.common.text import plural
-from stepscope.launch import failures, manifest, nsight_export
+from stepscope.launch import failures, manifest, nsight, sightings
 from stepscope.launch.folder import write_whole
-from stepscope.launch.hooks import sightings
 from stepscope.launch.job import say
 from stepscope.live.meter.output import ADDRESS
 
@@ -63,8 +62,8 @@ def finish(folder: Path, *, goes_on: bool = False) -> None:
     """Says what is missing rather than raising. `goes_on`: the script left processes running."""
     try:
         _export_leftovers(folder)
-        nsight_export.mend_traces(folder)
-        _point_to_recordings(nsight_export.recordings_folder(folder))
+        nsight.mend_traces(folder)
+        _point_to_recordings(nsight.recordings_folder(folder))
         has_traces = any(folder.glob("steps_*")) or any(folder.glob("*.sqlite"))
         steps = max(map(_logged_steps, folder.glob("meter_rank_*.jsonl")), default=0)
         run = manifest.read(folder)
@@ -88,10 +87,10 @@ def finish(folder: Path, *, goes_on: bool = False) -> None:
 
 def _export_leftovers(folder: Path) -> None:
     """Each rank exports its own recording, unless it is killed first."""
-    recordings = nsight_export.recordings_folder(folder)
+    recordings = nsight.recordings_folder(folder)
     for recording in sorted(recordings.glob("*.nsys-rep")):
-        if not nsight_export.export_path(recording, folder).exists():
-            nsight_export.export(recording, folder)
+        if not nsight.export_path(recording, folder).exists():
+            nsight.export(recording, folder)
 
 
 def _point_to_recordings(recordings: Path) -> None:

@@ -16,11 +16,10 @@ import psutil
 from stepscope.common.background import StalledError, patiently
 from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.common.records.run_settings import NOTES
-from stepscope.launch import failures, manifest, nsight, nsight_export, processes, signals, torchrun
+from stepscope.launch import failures, manifest, nsight, processes, sightings, torchrun
 from stepscope.launch import folder as folders
 from stepscope.launch.finish import finish, write_report
 from stepscope.launch.folder import Member, find_member
-from stepscope.launch.hooks import sightings
 from stepscope.launch.job import JobSpec, say
 from stepscope.store.running.following import Watchdogs
 
@@ -123,7 +122,7 @@ def _prepare(job: JobSpec, member: Member, run: dict[str, object] | None) -> Pat
     folder = folders.claim(job.out, member)
     try:
         if job.profiler == "nsys":
-            nsight_export.make_recordings_folder(folder)
+            nsight.make_recordings_folder(folder)
         if run:
             manifest.write(folder, run)
     except OSError:
@@ -174,7 +173,7 @@ def _end(job: JobSpec, member: Member, folder: Path, status: int, onlooker: Onlo
     if folders.leave(folder, member):
         if not left:
             manifest.note_end(folder)
-        nsight_export.mend_traces(folder)
+        nsight.mend_traces(folder)
         if job.report:
             finish(folder, goes_on=bool(left))
         if not left:
@@ -189,7 +188,8 @@ class _Progress:
 
     def gets_on(self) -> bool:
         """Raises on Ctrl-C. A scheduler's SIGTERM leaves time for the report, so it does not."""
-        pressed = {signal.SIGINT, signal.SIGQUIT} & set(signals.read(signals.caught(), 0))
+        caught = processes.read_signals(processes.caught_signals(), 0)
+        pressed = {signal.SIGINT, signal.SIGQUIT} & set(caught)
         if pressed and time.monotonic() - self._start > _HELPERS_S:  # or it ended the script
             raise KeyboardInterrupt
         for index, read in enumerate((self._threads_s, self._children_s)):  # the quick one first

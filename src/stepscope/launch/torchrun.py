@@ -14,7 +14,7 @@ from typing import Any
 from stepscope.common.background import StalledError, patiently
 from stepscope.common.errors import UsageError
 from stepscope.common.records.run_settings import RunSettings
-from stepscope.launch import failures, processes, signals
+from stepscope.launch import failures, processes
 from stepscope.launch.folder import Member
 from stepscope.launch.job import say
 
@@ -70,7 +70,7 @@ def _leave_signals_to_the_ranks() -> None:
             processes.exit_like(-number, at_once=True)
 
     harmless = {signal.SIGTSTP, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
-    for number in signals.PASSED - harmless:
+    for number in processes.PASSED - harmless:
         if signal.getsignal(number) != signal.SIG_IGN:  # which the ranks must inherit
             signal.signal(number, handle)
 

@@ -21,8 +21,8 @@ from stepscope.common.errors import InputError, StepscopeError, UsageError
 from stepscope.common.records import fit
 from stepscope.common.records.fit import Fit, FitRequest, Observed
 from stepscope.common.text import format_bytes
-from stepscope.launch.guard.trial import TrialError, run_trial
-from stepscope.launch.hooks.registry import with_plugin
+from stepscope.launch.guard import TrialError, run_trial
+from stepscope.launch.hooks import with_plugin
 from stepscope.live.capture import budget
 from stepscope.sizing import probes
 from stepscope.store.loading import read_job

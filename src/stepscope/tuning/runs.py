@@ -16,8 +16,8 @@ import msgspec
 
 from stepscope.analysis.measure.anomalies import key_of
 from stepscope.analysis.measure.change_causes import compile_times
-from stepscope.launch.guard.trial import TrialError, run_trial
-from stepscope.launch.hooks.registry import with_plugin
+from stepscope.launch.guard import TrialError, run_trial
+from stepscope.launch.hooks import with_plugin
 from stepscope.readers import meter_log
 from stepscope.tuning import patches, probes, records
 from stepscope.tuning.numerics import Updates

@@ -13,7 +13,7 @@ import msgspec
 
 from stepscope.common.errors import UsageError
 from stepscope.common.records.tuning import Advice, Trial, Tuning
-from stepscope.launch.guard.trial import TrialError
+from stepscope.launch.guard import TrialError
 from stepscope.tuning import edits, patches, speed
 from stepscope.tuning.edits import Edit, NoEditError
 from stepscope.tuning.fixes import FIXES, Candidate, Script

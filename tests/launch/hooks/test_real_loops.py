@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -180,7 +181,7 @@ def test_a_launcher_that_replaces_pythonpath_does_not_lose_the_hooks(cli, tmp_pa
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(tmp_path / "env")}))
     (packages / "borrowed.pth").write_text("\n".join(filter(None, sys.path)))
     shutil.copy(ROOT / "src/stepscope/launch/startup/stepscope.pth", packages)
-    code = "import sys; print('stepscope.launch.hooks.registry' in sys.modules)"
+    code = "import sys; print('stepscope.launch.hooks' in sys.modules)"
     command = ["env", "PYTHONPATH=.", tmp_path / "env/bin/python", "-c", code]
 
     assert cli("run", "--", *command, cwd=tmp_path).stdout == "True\n"
@@ -267,10 +268,9 @@ generator, trainer = Generator.remote(), Trainer.remote()
 for _ in range(14):
     ray.get(trainer.train.remote(generator.generate.remote()))
 """
-# Ray asks cloud providers' addresses as it starts, so it gets a network with only loopback.
 CLUSTER = """
-import fcntl, socket, struct, subprocess, sys
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # brings it up
+import psutil, subprocess, sys
+assert [name for name, each in psutil.net_if_stats().items() if each.isup] == ["lo"]
 head = "--head --port=6399 --node-ip-address=127.0.0.1 --num-cpus=2 --include-dashboard=false"
 ray = [sys.executable, "-m", "ray.scripts.scripts"]
 subprocess.run([*ray, "get-auth-token", "--generate"], check=True, capture_output=True)
@@ -281,23 +281,17 @@ sys.exit(subprocess.run(run).returncode)
 
 
 def test_actors_that_generate_and_train_apart_on_a_running_cluster(tmp_path):
-    apart = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "--pid",
-        "--fork",
-        "--kill-child",
-        "--mount-proc",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+    # Ray asks cloud providers' addresses as it starts, so it gets a network with only loopback.
+    apart = runpy.run_path(ROOT / "benchmarks/real_loops/check.py")["APART"]
+    unshare = apart[: apart.index(sys.executable)]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs a network namespace")
     (tmp_path / "train.py").write_text(RAY)
     (tmp_path / "ray_bootstrap_config.yaml").touch()
     environment = one_thread_on_loopback() | {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     with TemporaryDirectory() as short:  # the path of a socket has a limit
         options = {"cwd": tmp_path, "env": environment | {"RAY_TMPDIR": short}, "timeout": 300}
-        subprocess.run([*apart, sys.executable, "-c", CLUSTER], check=True, **options)
+        subprocess.run([*apart, "-c", CLUSTER], check=True, **options)
     report = json.loads((tmp_path / "out/report.json").read_text())
 
     assert per_step(report, "samples") == pytest.approx(6)

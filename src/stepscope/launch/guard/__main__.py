@@ -1,6 +1,5 @@
 """The process that stays outside the guard: it starts the command, and clears up after it."""
 
-import ctypes
 import getpass
 import json
 import os
@@ -15,33 +14,31 @@ from tempfile import TemporaryDirectory, gettempdir
 
 import psutil
 
-from stepscope.launch.guard import REFUSED, landlock, network, overlay, redirect, trackers
-from stepscope.launch.hooks.registry import with_plugin
+from stepscope.launch import processes
+from stepscope.launch.guard import REFUSED, confinement, network, redirect
+from stepscope.launch.hooks import with_plugin
 from stepscope.launch.job import say
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _run(command: list[str], writable: list[str], edited: str | None, online: bool) -> int:
     for number in _ENDINGS:
         signal.signal(number, lambda got, _: sys.exit(128 + got))
-    for option, value in ((_PR_SET_PDEATHSIG, signal.SIGTERM), (_PR_SET_CHILD_SUBREAPER, 1)):
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    processes.end_with_parent(signal.SIGTERM)
+    processes.adopt_orphans()
     kept = [*map(Path, writable), _compiler_cache()]
     with ExitStack() as stack:
         scratch, in_memory = (
             Path(stack.enter_context(TemporaryDirectory(prefix="stepscope-trial-", dir=parent)))
-            for parent in (None, overlay.SHARED_MEMORY)
+            for parent in (None, confinement.SHARED_MEMORY)
         )
         stack.callback(_kill_descendants)
-        environment = with_plugin({**os.environ, **trackers.switches(scratch)}, trackers.__name__)
-        if not online:
-            environment = with_plugin(environment | network.switches(), network.__name__)
+        environment = with_plugin(os.environ | network.switches(scratch, online), network.__name__)
         stand_ins = Path(edited) if edited else None
 
         def enter() -> None:
-            overlay.enter(scratch, in_memory, kept, stand_ins)
+            confinement.enter_overlay(scratch, in_memory, kept, stand_ins)
             if not online:
                 network.enter()
 
@@ -69,7 +66,9 @@ def _call_under_landlock(
         "PYTHONDONTWRITEBYTECODE": "1",
     }
     env[redirect.VARIABLE] = json.dumps([str(path.resolve()) for path in (copies, *writable)])
-    return subprocess.call(command, env=env, preexec_fn=partial(landlock.enter, writable))
+    return subprocess.call(
+        command, env=env, preexec_fn=partial(confinement.enter_landlock, writable)
+    )
 
 
 def _compiler_cache() -> Path:

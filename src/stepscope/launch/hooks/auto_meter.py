@@ -8,23 +8,19 @@ so each call on the usual path costs microseconds: `benchmarks/run_overhead.py` 
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
-from pathlib import Path
 from threading import get_ident
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from stepscope.common.errors import StepscopeError
 from stepscope.common.records.run_settings import RunSettings
-from stepscope.launch import nsight_export
-from stepscope.launch.hooks import loader_threads
-from stepscope.launch.hooks.cycles import OptimizerCycles
-from stepscope.launch.hooks.evaluation import Loaders
-from stepscope.launch.hooks.iterations import BATCH, FORWARD, Iterations
-from stepscope.launch.hooks.jobs import Jobs
+from stepscope.launch import sightings
+from stepscope.launch.hooks.boundaries import BATCH, FORWARD, Iterations, Jobs, OptimizerCycles
+from stepscope.launch.hooks.loaders import Loaders, loading_on_a_thread
 from stepscope.launch.hooks.observer_guard import ObserverGuard
 from stepscope.live import stderr
 
@@ -87,17 +83,18 @@ class AutoMeter:
 
     def note_eval_mode(self, module: object, was_training: bool) -> None:
         self.loaders.note_eval_mode(module, was_training)
-        models, recorder = self.models, self.recorder
-        if not (models and recorder and was_training and models.is_trained(module)):
+        models = self.models
+        if not (models and self.recorder and was_training and models.is_trained(module)):
             return
         if self.is_free() and not self._updating and models.evaluates_rarely():
             has_begun = self._evaluating
-            self._set_evaluating(recorder, True)
+            self._set_evaluating(True)
             self._until_training_mode = not has_begun
 
     def note_training_mode(self, module: object) -> None:
-        if self._until_training_mode and self.models and self.models.is_trained(module):
-            self._end_evaluation()
+        models = self.models
+        if self._until_training_mode and models and models.is_trained(module) and self.is_free():
+            self._set_evaluating(False)
 
     def add_batch(self, batch: object) -> None:
         if self.recorder:
@@ -142,13 +139,14 @@ class AutoMeter:
         elif not self.models:
             from stepscope.launch.hooks.models import Models
 
-            self.models = Models(self)
+            self.models = Models()
             with self.recorder.log.guarding():
                 self.models.watch()
         if not self._cycles.ends_step(id(stepped)):
             if self.steps == 1 and self._cycles.in_first:  # this was the end of step 0
-                self._guard.forget_flops(self.recorder)
                 self._record.updates = 0
+                if observer := self.recorder.observer:
+                    observer.tally.work.clear()
             return
         if self.iterations.learning:
             if (nodes := count_nodes()) != self._nodes:
@@ -181,7 +179,7 @@ class AutoMeter:
         if not self.recorder or self.recorder.in_body or not self.is_free():
             return False
         self.loaders.end_step(self._evaluating)
-        self._set_evaluating(self.recorder, False)
+        self._set_evaluating(False)
         self.recorder.begin_step()
         return True
 
@@ -199,10 +197,11 @@ class AutoMeter:
         with_gradients: bool,
     ) -> tuple[object, bool]:
         """Times `call(source)`. Returns its result, and whether training waited for it."""
-        if self._run and is_batch and self._thread not in (None, get_ident()):
-            with loader_threads.loading(self._awaiting_a_thread):
+        is_training_thread = self._thread == get_ident()
+        if not is_training_thread and self._thread and self._run and is_batch:
+            with loading_on_a_thread(self._awaiting_a_thread):
                 return call(source), False
-        if self._waiting or self._thread != get_ident() or self._run is None:
+        if self._waiting or not is_training_thread or self._run is None:
             return call(source), False
         evaluates = self._judge_loader(loader, is_batch, with_gradients)
         if not (recorder := self.recorder):
@@ -236,19 +235,16 @@ class AutoMeter:
     @contextmanager
     def paused(self, name: str) -> Iterator[None]:
         """Around a trainer's chore, such as saving a checkpoint."""
-        recorder, is_free = self.recorder, self.is_free()
-        if is_free:
-            self._waiting = True
-        if recorder and is_free:
-            self._set_evaluating(recorder, False)
-            recorder.begin_pause(name)
-        try:
+        if not self.is_free():
             yield
+            return
+        self._waiting = True
+        try:
+            self._set_evaluating(False)
+            with self.recorder.paused(name) if self.recorder else nullcontext():
+                yield
         finally:
-            if recorder and is_free:
-                recorder.end_pause()
-            if is_free:
-                self._waiting = False
+            self._waiting = False
 
     def _judge_loader(self, loader: object, is_batch: bool, with_gradients: bool) -> bool:
         """Ends the step or the pause that this call into it ends. Says whether it evaluates."""
@@ -270,7 +266,7 @@ class AutoMeter:
             self._start(step_0_is_whole=True)
         if self.recorder:
             if evaluates or self._evaluating:
-                self._set_evaluating(self.recorder, evaluates)
+                self._set_evaluating(evaluates)
             self.loaders.note(loader, with_gradients, evaluates)
         return evaluates
 
@@ -278,15 +274,11 @@ class AutoMeter:
         """Whether this is the training thread, outside loaders and chores."""
         return self._run is not None and not self._waiting and self._thread == get_ident()
 
-    def _end_evaluation(self) -> None:
-        if self.recorder and self.is_free():
-            self._set_evaluating(self.recorder, False)
-
-    def _set_evaluating(self, recorder: "Recorder", evaluating: bool) -> None:
-        if evaluating and not self._evaluating:
-            recorder.begin_pause(EVALUATION)
-        elif self._evaluating and not evaluating:
-            recorder.end_pause()
+    def _set_evaluating(self, evaluating: bool) -> None:
+        if self.recorder and evaluating and not self._evaluating:
+            self.recorder.begin_pause(EVALUATION)
+        elif self.recorder and self._evaluating and not evaluating:
+            self.recorder.end_pause()
         self._evaluating, self._until_training_mode = evaluating, False
 
     def _start(self, *, step_0_is_whole: bool) -> None:
@@ -337,7 +329,7 @@ class AutoMeter:
         swallowed = self._evaluating
         self.loaders.end_step(swallowed)
         if swallowed:
-            self._set_evaluating(recorder, False)
+            self._set_evaluating(False)
         if recorder.observer or self._guard.stand_in:
             self._guard.stop_counting(recorder, partial(recorder.end_step, swallowed))
         else:
@@ -350,15 +342,13 @@ class AutoMeter:
         run, recorder = self._run, self.recorder
         if not run or not recorder:
             return
+        self._set_evaluating(False)
         self._run = self.recorder = None
-        self._set_evaluating(recorder, False)
         self._guard.stop_counting(recorder, recorder.close)
         if self.models:
             self.models.remove()
         if run.first_step <= self.steps < run.stop_step:
-            nsight_export.note_unfinished(
-                Path(run.out), self._rank, self.steps, self.steps == run.first_step
-            )
+            sightings.note_unfinished(run, self._rank, self.steps)
 
 
 meter = AutoMeter()

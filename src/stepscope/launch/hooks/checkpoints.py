@@ -3,24 +3,22 @@
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from stepscope.common.records.log_events import Load, Save, SavedInBackground
+from stepscope.launch.hooks import Method
 from stepscope.launch.hooks.auto_meter import meter
 from stepscope.live.log import events
 
-Function = Callable[..., Any]
 _inside = threading.local()  # a distributed checkpoint saves and loads each tensor with torch's
 
 
-def watch_torch(torch: ModuleType) -> None:
-    torch.save = torch.serialization.save = _timed(torch.save, 1, "f")  # type: ignore[attr-defined]
-    torch.load = torch.serialization.load = _noted(torch.load, 0, "f")  # type: ignore[attr-defined]
+def watch_torch(torch: Any) -> None:
+    torch.save = torch.serialization.save = _timed(torch.save, 1, "f")
+    torch.load = torch.serialization.load = _noted(torch.load, 0, "f")
 
 
 def watch_distributed_saves(module: Any) -> None:
@@ -38,7 +36,7 @@ def watch_safetensors(module: Any) -> None:
     module.load_file = _noted(module.load_file, 0, "filename")
 
 
-def _timed(save: Function, at: int | None, *names: str, asynchronous: bool = False) -> Function:
+def _timed(save: Method, at: int | None, *names: str, asynchronous: bool = False) -> Method:
     """The file is the argument at position `at`, or one of these names."""
 
     @wraps(save)
@@ -72,7 +70,7 @@ def _timed(save: Function, at: int | None, *names: str, asynchronous: bool = Fal
     return timed
 
 
-def _noted(load: Function, at: int | None, *names: str) -> Function:
+def _noted(load: Method, at: int | None, *names: str) -> Method:
     @wraps(load)
     def noted(*args: Any, **kwargs: Any) -> Any:
         result = load(*args, **kwargs)

@@ -1,20 +1,18 @@
 """What the calls of a script's models tell: amounts with no loader, evaluation and rollouts."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from stepscope.common.markers import ROLLOUT
-from stepscope.launch.hooks import cuda_graphs
+from stepscope.launch.hooks.auto_meter import meter
+from stepscope.launch.hooks.torch_loop import captured_calls
 from stepscope.live.devices import cuda
 from stepscope.live.meter import running, timers
 from stepscope.live.regions import module_tags
 from stepscope.live.torch_private import autograd, compiler
 from stepscope.live.torch_private.modules import GuestHook
-
-if TYPE_CHECKING:
-    from stepscope.launch.hooks.auto_meter import AutoMeter
 
 _HOOK_KEY = -(2**31)  # torch's own count up from 0, and those of tags down
 _LEAST_ROLLOUT_CALLS = 4  # fewer are a teacher's or a target's forward pass
@@ -25,8 +23,7 @@ _MOST_STEPS_APART = 4  # what comes as often is part of training, and no evaluat
 class Models:
     """Watches the outermost modules. Those inside them get no hook, and so cost nothing."""
 
-    def __init__(self, meter: "AutoMeter") -> None:
-        self._meter = meter
+    def __init__(self) -> None:
         self._hook = GuestHook(_HOOK_KEY)
         self._trained = weakref.WeakValueDictionary[int, torch.nn.Module]()
         self._leader = -1, 0  # a step, and the id of the model whose inputs are its amounts
@@ -47,14 +44,14 @@ class Models:
 
     def evaluates_rarely(self) -> bool:
         """Call when a trained model leaves training mode."""
-        step, (last, _) = self._meter.steps, self._evaluation
+        step, (last, _) = meter.steps, self._evaluation
         if step != last:
             self._evaluation = step, step - last > _MOST_STEPS_APART
         return self._evaluation[1]
 
     def end_rollout(self) -> None:
         if self.calls >= _LEAST_ROLLOUT_CALLS:
-            self._rollout_at = self._meter.steps
+            self._rollout_at = meter.steps
         if self._timer:
             self._timer.leave(ROLLOUT)
         self.calls, self._timer = 0, None
@@ -62,7 +59,6 @@ class Models:
     def _before_call(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return
-        meter = self._meter
         if not (meter.is_free() and meter.recorder) or autograd.is_in_backward():
             return
         if torch.is_grad_enabled():
@@ -76,7 +72,6 @@ class Models:
                 timer.enter(ROLLOUT)
 
     def _note_training(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        meter = self._meter
         if not self.is_trained(model):
             inner: Any = model  # a script may switch the mode of the module inside a wrapper
             while isinstance(inner, torch.nn.Module):
@@ -86,17 +81,15 @@ class Models:
         meter.note_training_mode(model)  # some models are trained in eval mode
         if self.calls:
             self.end_rollout()
-        if meter.knows_amounts and self._rollout_at is None and meter.steps > _WATCHED_STEPS:
-            self.remove()  # the loader tells all that the calls would
         if meter.knows_amounts:
-            return
-        if cuda.is_capturing_graph():  # which computes nothing until it is replayed
-            cuda_graphs.note_call(id(model), (args, kwargs))
+            if self._rollout_at is None and meter.steps > _WATCHED_STEPS:
+                self.remove()  # the loader tells all that the calls would
+        elif cuda.is_capturing_graph():  # which computes nothing until it is replayed
+            captured_calls.append((id(model), (args, kwargs)))
         else:
             self.count_inputs(id(model), (args, kwargs))
 
     def count_inputs(self, model_id: int, inputs: object) -> None:
-        meter = self._meter
         if meter.knows_amounts or not meter.recorder or meter.recorder.is_paused:
             return
         if self._leader[0] != meter.steps:

@@ -26,10 +26,6 @@ class ObserverGuard:
             observer.detach()
         return observer
 
-    def forget_flops(self, recorder: "Recorder") -> None:
-        if recorder.observer:
-            recorder.observer.tally.work.clear()
-
     def stop_counting(self, recorder: "Recorder", stop: Callable[[], None]) -> None:
         """A compiled call restores torch's dispatch keys, and torch crashes if their mode is gone.
 

@@ -1,12 +1,12 @@
-"""Patches torch so that optimizers and data loaders drive the `AutoMeter`.
+"""Patches torch so that optimizers, data loaders and CUDA graphs drive the `AutoMeter`.
 
 These wrap whole calls. torch's own optimizer hooks run inside the profiler's range for the
 optimizer, where a capture cannot stop, and miss the steps that GradScaler skips.
 """
 
 import sys
-from collections.abc import Callable
 from functools import cache, wraps
+from itertools import count
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -14,15 +14,20 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from stepscope.launch.hooks import cuda_graphs, sightings
+from stepscope.launch import sightings
+from stepscope.launch.hooks import Method, call_before, patch
 from stepscope.launch.hooks.auto_meter import meter
 from stepscope.live.devices import cuda
 from stepscope.live.log import loaders
 from stepscope.live.torch_private import autograd, compiler, data
 
-Method = Callable[..., Any]
 _ACCELERATE = "accelerate.data_loader"
 _READ_AHEAD = "stepscope_read_ahead"  # an attribute of a loader's iterator
+# Each replay of a CUDA graph repeats the models' calls and the optimizers' steps that it holds.
+_OPTIMIZERS, _CALLS = "stepscope_optimizers", "stepscope_calls"  # attributes of a graph
+_captured: dict[int, object] = {}  # the optimizers in the graph that is being captured, by id
+captured_calls: list[tuple[int, object]] = []  # a model's id, and the inputs that the graph reads
+_forward_passes = count(-1, -1)  # a replay makes no autograd nodes, but holds a forward pass
 
 
 def watch(_: ModuleType) -> None:
@@ -41,19 +46,13 @@ def watch(_: ModuleType) -> None:
     torch.optim.Optimizer.profile_hook_step = staticmethod(with_range_and_meter)  # type: ignore[method-assign,assignment]
 
 
-def patch(owner: object, name: str, wrap: Callable[[Method], Method]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(wrap(original)))
-
-
 @cache
 def _patch_loop() -> None:
     _patch_loaders()
     patch(torch.amp.GradScaler, "step", lambda step: as_update(step, _scalers_optimizer))
-    patch(torch.cuda.CUDAGraph, "capture_begin", cuda_graphs.as_capture_begin)
-    patch(torch.cuda.CUDAGraph, "capture_end", cuda_graphs.as_capture_end)
-    patch(torch.cuda.CUDAGraph, "replay", cuda_graphs.as_replay)
-    patch(torch.cuda, "make_graphed_callables", _without_our_hooks)
+    call_before(torch.cuda.CUDAGraph, "capture_end", _keep_captured)
+    patch(torch.cuda.CUDAGraph, "replay", _as_replay)
+    call_before(torch.cuda, "make_graphed_callables", _remove_our_hooks)
     patch(autograd.GradientMode, "__new__", _as_gradients_off)
     patch(torch.inference_mode, "__enter__", _as_gradients_off)
 
@@ -95,8 +94,9 @@ def _scalers_optimizer(_scaler: object, optimizer: object, *_: object, **__: obj
 
 def _enter_optimizer(optimizer: object) -> bool:
     """Whether a step can end with this call."""
-    if cuda_graphs.has_captured and cuda.is_capturing_graph():
-        cuda_graphs.note_step(optimizer)
+    if cuda.is_capturing_graph():
+        if isinstance(optimizer, torch.optim.Optimizer):  # rather than an engine around it
+            _captured[id(optimizer)] = optimizer
         return False
     if autograd.is_in_backward():
         meter.note_step_in_backward()
@@ -155,13 +155,28 @@ def _as_mode_switch(train: Method) -> Method:
     return noted
 
 
-def _without_our_hooks(graph: Method) -> Method:
-    def unhooked(*args: Any, **kwargs: Any) -> Any:
-        if meter.models:  # torch refuses a module that has any
-            meter.models.remove()
-        return graph(*args, **kwargs)
+def _remove_our_hooks(*_: object, **__: object) -> None:
+    if meter.models:  # torch refuses to graph a module that has any
+        meter.models.remove()
 
-    return unhooked
+
+def _keep_captured(graph: torch.cuda.CUDAGraph) -> None:
+    vars(graph).update({_OPTIMIZERS: list(_captured.values()), _CALLS: captured_calls.copy()})
+    _captured.clear()
+    captured_calls.clear()
+
+
+def _as_replay(replay: Method) -> Method:
+    def metered(graph: torch.cuda.CUDAGraph) -> None:
+        replay(graph)
+        if meter.models and meter.is_free():
+            for call in vars(graph).get(_CALLS, ()):
+                meter.models.count_inputs(*call)
+        for optimizer in vars(graph).get(_OPTIMIZERS, ()):
+            meter.enter_optimizer(optimizer)
+            meter.leave_optimizer(optimizer, _forward_passes.__next__)
+
+    return metered
 
 
 def _as_gradients_off(begin: Method) -> Method:

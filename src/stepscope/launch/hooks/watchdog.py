@@ -1,11 +1,10 @@
 """Gives each rank a watchdog from the import of torch, so that a hang in start-up is seen too."""
 
-import inspect
 import os
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from inspect import signature
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +12,7 @@ from typing import Any
 
 from stepscope.common.records.log_events import Launch
 from stepscope.common.records.run_settings import RunSettings
+from stepscope.launch.hooks import call_before
 from stepscope.live import ranks, stderr
 from stepscope.live.log import events
 from stepscope.live.log.attempt import AttemptLog, Ending
@@ -71,10 +71,16 @@ def watch_torch(torch: ModuleType) -> None:
     if run.watched_rank != (rank := os.environ.get("RANK", "")):
         os.environ.update(replace(run, watched_rank=rank).as_environment())
         _watch_of(run)
+
+    def note_joining(*args: Any, **kwargs: Any) -> None:
+        with suppress(Exception):  # torch's own call says what is wrong with the arguments
+            bound = signature(init).bind(*args, **kwargs)
+            _watch_of(run).join_group(bound.arguments)
+
     if torch.distributed.is_available():
-        init = _as_joining(torch.distributed.init_process_group, run)
-        torch.distributed.init_process_group = init
-        torch.distributed.distributed_c10d.init_process_group = init
+        c10d, init = torch.distributed.distributed_c10d, torch.distributed.init_process_group
+        call_before(c10d, "init_process_group", note_joining)
+        torch.distributed.init_process_group = c10d.init_process_group
 
 
 def watch_logs(_: ModuleType) -> None:
@@ -92,16 +98,6 @@ def _watch_of(run: RunSettings) -> _ProcessWatch:
     if os.getpid() not in _watches:
         _watches[os.getpid()] = _ProcessWatch(run)
     return _watches[os.getpid()]
-
-
-def _as_joining(init: Any, run: RunSettings) -> Any:
-    @wraps(init)
-    def joining(*args: Any, **kwargs: Any) -> Any:
-        with suppress(Exception):  # torch's own call says what is wrong with the arguments
-            _watch_of(run).join_group(inspect.signature(init).bind(*args, **kwargs).arguments)
-        return init(*args, **kwargs)
-
-    return joining
 
 
 def _has_children() -> bool:

@@ -20,6 +20,6 @@ try:
         _hidden.loader.exec_module(_module)
 finally:
     if find_spec("stepscope") and find_spec("wrapt"):
-        import_module("stepscope.launch.hooks.registry").install()
+        import_module("stepscope.launch.hooks").install()
     elif find_spec("torch"):
         sys.stderr.write("stepscope: not installed for " + sys.executable + ", so not metering\n")

@@ -19,8 +19,8 @@ from wrapt import register_post_import_hook
 
 from stepscope.common.records import fit
 from stepscope.common.text import plural
+from stepscope.launch.hooks import Method, patch
 from stepscope.launch.hooks.auto_meter import meter
-from stepscope.launch.hooks.torch_loop import Method, patch
 from stepscope.live import heap, ranks
 from stepscope.live.meter import running
 from stepscope.live.torch_private import autograd, compiler, devices, distributed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stepscope.common.records.fit import FitRequest
-from stepscope.launch.hooks.torch_loop import Method, patch
+from stepscope.launch.hooks import Method, patch
 from stepscope.live.torch_private import modules
 
 _LARGE_BYTES = 1 << 20  # the virtual GPU copies no values of more

@@ -1,5 +1,6 @@
-"""How far a job's processes got, from which `run` tells why it recorded no step."""
+"""What a job's processes note of how far they got, and what `run` tells from that."""
 
+import json
 import os
 from contextlib import suppress
 from functools import cache
@@ -10,6 +11,9 @@ from stepscope.common.background import patiently
 from stepscope.common.records.run_settings import NOTES, RunSettings
 
 OPTIMIZER = "optimizer"
+UNFINISHED = ".unfinished_rank_"
+_METER = "stepscope.live.meter.meter"
+MODULES = ("torch", "jax", "keras", _METER)  # whose import is noted
 _NAME_IT = "give --step-function MODULE:NAME, or use stepscope.Meter"
 
 
@@ -28,17 +32,28 @@ def note_import(module: ModuleType) -> None:
     note(module.__name__)
 
 
+def note_unfinished(run: RunSettings, rank: int, step: int) -> None:
+    """Notes a step that the script never ran, for a file that nsys has yet to write.
+
+    Hooks open the next step's range as soon as an optimizer has stepped. If the script ends there,
+    within the window, that range covers its shutdown and would be read as a step.
+    """
+    text = json.dumps([rank, step, step == run.first_step])
+    with suppress(OSError):
+        patiently(lambda: Path(run.out, f"{UNFINISHED}{rank}").write_text(text))
+
+
 def needs_a_step_function(folder: Path) -> bool:
     """Whether the job runs a framework in which nothing shows a step."""
     seen = _seen(folder)
-    return "jax" in seen and not seen & {"torch", "keras", "stepscope.live.meter.meter"}
+    return "jax" in seen and not seen & {"torch", "keras", _METER}
 
 
 def why_no_step(folder: Path, step_function: str | None) -> str:
     seen = _seen(folder)
     if step_function:
         return f"A step is a call of {step_function}, which must be set at its module's top level"
-    if "stepscope.live.meter.meter" in seen:
+    if _METER in seen:
         return "The script imported stepscope.Meter, but no `with meter.step()` ran to its end"
     if OPTIMIZER in seen:
         return "The script made an optimizer, but ended before that finished a step"

@@ -1,6 +1,54 @@
 import pytest
 
-from stepscope.launch.hooks.iterations import BATCH, FORWARD, Iterations
+from stepscope.launch.hooks.boundaries import BATCH, FORWARD, Iterations, OptimizerCycles
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        pytest.param("a|a|a|", id="one"),
+        pytest.param("a|bab|ab|ab|", id="two"),
+        pytest.param("a|bcabc|abc|", id="three"),
+        pytest.param("d|d|d|gd|d|d|gd|d|", id="critic three times a generator"),
+        pytest.param("a|a|xa|a|a|xa|", id="a rare extra after"),
+        pytest.param("a|a|bbb|b|b|", id="a replaced optimizer"),
+    ],
+)
+def test_steps_end_after_the_last_regular_optimizer(expected):
+    cycles = OptimizerCycles()
+    found = "".join(name + "|" * cycles.ends_step(name) for name in expected.replace("|", ""))
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        pytest.param(".d|g.d.|d|.d|g.d|", id="a maker that only the first round has"),
+        pytest.param(".d|.g.d.g|.d.g|", id="a batch for each network"),
+    ],
+)
+def test_a_batch_ends_the_step_of_an_optimizer_that_skips_its_turn(expected):
+    cycles, found = OptimizerCycles(), ""
+    for name in expected.replace("|", ""):
+        found += name + "|" * (cycles.batch_ends_step() if name == "." else cycles.ends_step(name))
+    assert found == expected
+
+
+def test_an_optimizer_for_each_parameter_is_not_compared_with_all_the_others():
+    compared = []
+
+    class Optimizer:
+        __hash__ = object.__hash__
+
+        def __eq__(self, other):
+            compared.append(other)
+            return self is other
+
+    cycles, optimizers = OptimizerCycles(), [Optimizer() for _ in range(100)]
+
+    assert sum(cycles.ends_step(each) for each in 3 * optimizers) == 3
+    assert len(compared) <= 300
+
 
 SIGNS = {"b": BATCH, "f": FORWARD, "r": "a rollout", "l": "logging", "e": "an evaluation"}
 

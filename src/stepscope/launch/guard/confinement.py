@@ -1,7 +1,8 @@
-"""Gives this process and its children a copy-on-write view of the machine's files.
+"""Has the kernel keep the writes of this process and its children from the machine's files.
 
 In a mount namespace of its own, every file system is made read-only, and overlays are laid on top.
-So where an overlay cannot be had, a write fails; it never reaches the real file.
+So where an overlay cannot be had, a write fails; it never reaches the real file. Where there can be
+no such namespace, as in a container, Landlock refuses the writes.
 """
 
 import ctypes
@@ -19,10 +20,16 @@ _SOCKETS = Path("/run")  # which cannot be reached through an overlay
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_NO_AUTOMOUNT = 442, -100, 0x800
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PR_SET_NO_NEW_PRIVS = 38
+_WRITING = 0b1_1111_1111_0010  # to write to a file, and to make or remove any kind of file
+_SINCE = {2: 1 << 13, 3: 1 << 14}  # by version: to move between folders, and to truncate
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enter(scratch: Path, in_memory: Path, writable: list[Path], edited: Path | None) -> None:
+def enter_overlay(
+    scratch: Path, in_memory: Path, writable: list[Path], edited: Path | None
+) -> None:
     """Writes go to `scratch`, or `in_memory` for shared memory, except in `writable` folders."""
     here, is_privileged = Path.cwd(), _unshare()
     _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)  # so that no mount is seen outside
@@ -124,6 +131,18 @@ def _mount(
     _check(result, f"mounting on {target}")
 
 
-def _check(result: int, what: str) -> None:
-    if result:
+def enter_landlock(writable: list[Path]) -> None:
+    version = _check(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1))
+    rights = _WRITING + sum(right for since, right in _SINCE.items() if version >= since)
+    rules = _check(_libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), ctypes.c_size_t(8), 0))
+    for folder in writable:
+        rule = struct.pack("=Qi", rights, os.open(folder, os.O_PATH))
+        _check(_libc.syscall(_ADD_RULE, rules, 1, rule, 0))
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    _check(_libc.syscall(_RESTRICT_SELF, rules, 0))
+
+
+def _check(result: int, what: str = "Landlock") -> int:
+    if result < 0:
         raise OSError(f"{what}: {os.strerror(ctypes.get_errno())}")
+    return result

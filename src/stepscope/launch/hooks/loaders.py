@@ -1,14 +1,21 @@
-"""Tells the loaders that feed training from those that feed evaluation."""
+"""Tells which of a script's loaders training waits for.
 
+Some feed evaluation, and some are read by another thread on the loop's behalf.
+"""
+
+import sys
+import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
-from msgspec import Struct
+from wrapt import wrap_function_wrapper
 
-
-class _Read(Struct):
-    loader: object  # kept, so that its id is not reused
-    with_gradients: bool
+_Read = tuple[object, bool]  # a loader, kept so that its id is not reused, and if gradients were on
+Waiting = Callable[[], AbstractContextManager[None]]
+_loading: set[int] = set()  # the threads that are inside a loader
 
 
 class Loaders:
@@ -25,10 +32,9 @@ class Loaders:
 
     def is_for_evaluation(self, loader: object, with_gradients: bool) -> bool:
         """Whether gradients were turned off, or a loader is new and a model is in eval mode."""
-        known = self._for_training.get(id(loader))
-        if known:
-            return known.with_gradients and not with_gradients
-        if not with_gradients and all(read.with_gradients for read in self._for_training.values()):
+        if id(loader) in self._for_training:
+            return not with_gradients and self._for_training[id(loader)][1]
+        if not with_gradients and all(had for _, had in self._for_training.values()):
             return True
         modules = (reference() for reference in self._in_eval_mode.values())
         return any(
@@ -39,7 +45,7 @@ class Loaders:
         )
 
     def note(self, loader: object, with_gradients: bool, evaluates: bool) -> None:
-        read = _Read(loader, with_gradients)
+        read = loader, with_gradients
         if evaluates:
             self._last_evaluated, self.has_evaluated = read, True
         else:
@@ -48,8 +54,32 @@ class Loaders:
     def end_step(self, is_evaluating: bool) -> None:
         read = self._last_evaluated
         if is_evaluating and read and not self._of_this_step:  # so it was training's after all
-            self._of_this_step[id(read.loader)] = read
+            self._of_this_step[id(read[0])] = read
         if self._of_this_step:
             self._for_training, self._of_this_step = self._of_this_step, {}
         self._in_eval_mode.clear()
         self.has_evaluated = False
+
+
+@contextmanager
+def loading_on_a_thread(waiting: Waiting) -> Iterator[None]:
+    """Around a call into a loader, on a thread that does not train."""
+    _watch_waits(waiting)
+    _loading.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _loading.discard(threading.get_ident())
+
+
+@cache
+def _watch_waits(waiting: Waiting) -> None:
+    def timed(wait: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if not _loading or caller.startswith("stepscope."):
+            return wait(*args, **kwargs)
+        with waiting():
+            return wait(*args, **kwargs)
+
+    wrap_function_wrapper("queue", "Queue.get", timed)
+    wrap_function_wrapper("concurrent.futures", "Future.result", timed)
