@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from long_logs import logs
 
 from stepscope.analysis.documents.watch import watch_document
-from stepscope.store.running.following import RunFollower
+from stepscope.store.following import RunFollower
 
 
 def main():

@@ -85,15 +85,17 @@ def test_a_private_page_stays_private(tmp_path):
 STALLED_REPORT = """
 import time
 from stepscope.cli.main import main
-from stepscope.store import loading, workers
+from stepscope.store import inputs, workers
 
 def stall(pool, *_):
+    if not pool:
+        return []
     pool.submit(int).result()
     pool.submit(time.sleep, 600)
     print("reading", flush=True)
     time.sleep(600)
 
-workers.worker_count, loading.run_all = lambda *_: 2, stall
+workers.worker_count, inputs.run_all = lambda *_: 2, stall
 main()
 """
 

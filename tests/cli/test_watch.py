@@ -18,8 +18,8 @@ from stepscope.common.errors import InputError
 from stepscope.common.records.log_events import Compile
 from stepscope.common.records.meter_log import EndLine
 from stepscope.readers import meter_log
-from stepscope.store.running import following
-from stepscope.store.running.watching import follow
+from stepscope.store import following
+from stepscope.store.following import follow
 
 STEP = np.arange(400)
 LATER_NS = time.time_ns() + 10**13  # so that no job looks silent, however slow the machine

@@ -107,7 +107,7 @@ def test_checkpoints_beside_a_snapshot_are_passed_over_unloaded(tmp_path, monkey
     save(tmp_path / "audio.pickle", {"segments": [{"start": 0.5, "text": "a"}]})
     loaded = []
     monkeypatch.setattr(
-        "stepscope.store.snapshots.capped", lambda read, file: loaded.append(file) or read()
+        "stepscope.store.inputs.capped", lambda read, file: loaded.append(file) or read()
     )
 
     report = stepscope.load(tmp_path).report()

@@ -28,13 +28,13 @@ def kept(tmp_path, monkeypatch):
 @pytest.fixture
 def parsed(monkeypatch):
     """The names of the files that were parsed."""
-    names, parse = [], passes._parse
+    names, parse = [], passes.Passes._parse
 
-    def noted(task, progress):
-        names.append(task.path.name)
-        return parse(task, progress)
+    def noted(self, file, progress):
+        names.append(file.path.name)
+        return parse(self, file, progress)
 
-    monkeypatch.setattr(passes, "_parse", noted)
+    monkeypatch.setattr(passes.Passes, "_parse", noted)
     return names
 
 

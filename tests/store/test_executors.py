@@ -53,7 +53,7 @@ def test_a_dask_cluster_agrees_even_when_a_worker_is_killed(cli, folder, local, 
 
     class DieOnce(distributed.WorkerPlugin):
         def transition(self, key, start, finish, **details):
-            if finish == "executing" and "summarise_file" in str(key) and not killed.exists():
+            if finish == "executing" and "read_file" in str(key) and not killed.exists():
                 killed.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 

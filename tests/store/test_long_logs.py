@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 import stepscope
 from stepscope.readers import meter_log
-from stepscope.store import logs, workers
+from stepscope.store import loading, workers
 from stepscope.store.spilling import Scratch, spill
 
 
@@ -57,7 +57,7 @@ def test_the_answers_are_the_same_and_nothing_is_left(folder, tmp_path, monkeypa
     expected = answers(folder)
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    monkeypatch.setattr(logs, "LONG_BYTES", 1)
+    monkeypatch.setattr(loading, "LONG_LOG_BYTES", 1)
     monkeypatch.setattr(workers, "worker_count", lambda *_: worker_count)
     run = stepscope.load(folder)
     assert len(list(scratch.glob("*/*"))) == 2
@@ -70,7 +70,7 @@ def test_the_answers_are_the_same_and_nothing_is_left(folder, tmp_path, monkeypa
 def test_with_no_temporary_folder_the_steps_stay_in_memory(folder, monkeypatch):
     expected = stepscope.load(folder).report()
     monkeypatch.setattr(tempfile, "tempdir", str(folder / "missing"))
-    monkeypatch.setattr(logs, "LONG_BYTES", 1)
+    monkeypatch.setattr(loading, "LONG_LOG_BYTES", 1)
     assert stepscope.load(folder).report() == expected
 
 

@@ -9,7 +9,7 @@ from support.written import synchronous_job
 import stepscope
 from stepscope.analysis import batches
 from stepscope.analysis.model import discovery, instances
-from stepscope.store import loading
+from stepscope.store import loading, passes
 
 EVERY_COLLECTIVE = "SELECT * EXCLUDE instance FROM collectives ORDER BY ALL"
 
@@ -22,7 +22,7 @@ def answers(folder):
 
 def in_small_batches(monkeypatch, rows):
     monkeypatch.setattr(batches, "BATCH_ROWS", rows)
-    monkeypatch.setattr(loading, "MOST_HELD", 0)
+    monkeypatch.setattr(passes, "MOST_HELD", 0)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from stepscope.store.running.following import RunFollower
+from stepscope.store.following import RunFollower
 
 HANG_AFTER_S = 2
 # Besides the group of all ranks, which each step uses last.

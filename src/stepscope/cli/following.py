@@ -31,7 +31,7 @@ def watch(folder: Path, once: bool, json: bool) -> None:
     from stepscope.analysis.documents.report import as_plain
     from stepscope.render.terminal.console import console
     from stepscope.render.terminal.watch import watch_view
-    from stepscope.store.running.watching import follow
+    from stepscope.store.following import follow
 
     screen, is_live = console(), sys.stdout.isatty() and not (once or json)
     states = follow(folder, _ON_SCREEN_S if is_live or json else _IN_A_FILE_S)
@@ -83,7 +83,7 @@ def capture(
 
     DIR is the folder of `stepscope run` or of a Meter. The traces stay in it.
     """
-    from stepscope.store.running.capturing import RunningJob
+    from stepscope.store.capturing import RunningJob
 
     chosen = None if ranks is None else parse_ranks(ranks)
     traces = RunningJob(folder, timeout, _say).capture(steps, chosen, stacks=stacks)

@@ -15,7 +15,7 @@ from stepscope.common.records import watchdog_log
 from stepscope.launch import processes
 from stepscope.launch.job import say
 from stepscope.live.watchdog.log_file import WatchdogFile
-from stepscope.store.running.following import Watchdogs
+from stepscope.readers.watchdog_log import Watchdogs
 
 if TYPE_CHECKING:
     from stepscope.analysis.measure.hangs.hang import Hang
@@ -87,7 +87,7 @@ def _outcomes(folder: Path, over: threading.Event) -> Iterator["Outcome | None"]
     while not over.wait(wait_s):
         start, outcome = time.monotonic(), None
         if any(log.is_stalled and log.running is not False for log in watchdogs.read()):
-            from stepscope.store.running.following import RunFollower
+            from stepscope.store.following import RunFollower
 
             follower, start = follower or RunFollower(folder), time.monotonic()
             outcome = follower.look().outcome

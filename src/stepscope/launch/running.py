@@ -21,7 +21,7 @@ from stepscope.launch import folder as folders
 from stepscope.launch.finish import finish, write_report
 from stepscope.launch.folder import Member, find_member
 from stepscope.launch.job import JobSpec, say
-from stepscope.store.running.following import Watchdogs
+from stepscope.readers.watchdog_log import Watchdogs
 
 _FIRST_STEP_S = 30
 _LAST_CHANCE_S = 5  # after SIGTERM, which a scheduler follows with SIGKILL, by default in 30 s

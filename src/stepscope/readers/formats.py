@@ -22,6 +22,7 @@ METER_LOG = "meter_log"
 SNAPSHOT = "snapshot"
 # Each has `recognises(head)` and `read(path)`.
 HANG_READERS: dict[str, ModuleType] = {"ring": flight_recorder, "watchdog": watchdog_log}
+PICKLES = (SNAPSHOT, "ring")  # a ring may also be JSON
 
 _NAMED_AS_TRACE = re.compile(r"\.json(\.(gz|zst|xz|bz2))?$", re.IGNORECASE)
 # Formats that people take for ours, by the end of the name, and what to pass instead.

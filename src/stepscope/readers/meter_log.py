@@ -30,7 +30,7 @@ from stepscope.common.records.meter_log import (
 from stepscope.common.secrets import stored_masker
 from stepscope.common.text import plural
 from stepscope.readers.limits import check_ranks
-from stepscope.readers.source import Source
+from stepscope.readers.source import Progress, Source
 from stepscope.trace.meter_schema import (
     AMOUNT,
     EXCLUSIONS,
@@ -40,8 +40,6 @@ from stepscope.trace.meter_schema import (
     LoggedAttempt,
     MeterLog,
 )
-
-__all__ = ["Follower", "MeterLog", "Tail", "read", "recognises"]
 
 _BOM = b"\xef\xbb\xbf"
 _KEY = meter_log.VERSION_KEY.encode()
@@ -69,8 +67,8 @@ def recognises(head: bytes) -> bool:
     return bool(_OPENING.search(head[:_OPENING_BYTES].removeprefix(_BOM)))
 
 
-def read(path: Path) -> MeterLog:
-    source = Source(path)
+def read(path: Path, progress: Progress | None = None) -> MeterLog:
+    source = Source(path, progress)
     builder = _LogBuilder(path)
     for block in source:
         builder.feed(block)

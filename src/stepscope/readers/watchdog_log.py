@@ -1,8 +1,9 @@
-"""Reads one process's watchdog log, which common/records/watchdog_log.py defines."""
+"""Reads the watchdogs' logs, which common/records/watchdog_log.py defines."""
 
 import re
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -32,6 +33,29 @@ _DECODER = msgspec.json.Decoder(Progress | Watching | Stall | Resumed | Raised |
 _FATAL = re.compile(r"^Fatal Python error: (\w+)", re.MULTILINE)
 _SIGTERM = "Stack (most recent call first):"  # only that handler writes one thread alone
 _SIGNALS = {"Segmentation": "SIGSEGV", "Bus": "SIGBUS", "Illegal": "SIGILL", "Floating": "SIGFPE"}
+
+
+class Watchdogs:
+    """The logs in a run's folder. Each is read again only once it has changed."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / watchdog_log.FOLDER
+        self._known: dict[Path, tuple[tuple[int, int], WatchdogLog]] = {}
+
+    def read(self) -> list[WatchdogLog]:
+        before, self._known = self._known, {}
+        with suppress(OSError):  # files and the folder come and go
+            for path in sorted(self._folder.glob("*.log")):
+                with suppress(OSError, InputError):
+                    stat = path.stat()
+                    state = stat.st_size, stat.st_mtime_ns
+                    known, log = before.get(path, (None, None))
+                    if log is None or known != state:
+                        log = read(path)
+                    elif log.running:
+                        log.running = is_running(path, log.host)
+                    self._known[path] = state, log
+        return [log for _, log in self._known.values()]
 
 
 def recognises(head: bytes) -> bool:

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from stepscope.common.errors import InputError, StepscopeError
 from stepscope.common.text import format_bytes
-from stepscope.readers import source
+from stepscope.readers.source import unpacked_size
 
 Result = TypeVar("Result")
 
@@ -26,54 +26,36 @@ _KEPT_BELOW_BYTES = 8 << 20  # after a larger file, a worker would hold on to mu
 _idle: dict[int, list[subprocess.Popen[bytes]]] = {}  # by the id of the process that started them
 
 
-def capped(read: Callable[[], Result], path: Path) -> Result | InputError:
-    """Calls `read`, which must pickle. An InputError that it raises is returned."""
-    try:
-        size = source.unpacked_size(path)
-    except InputError as error:
-        return error
+def capped(read: Callable[[], Result], path: Path) -> Result:
+    """Calls `read`, which must pickle, and must name files by absolute paths."""
+    size = unpacked_size(path)
     memory, seconds = LEAST_BYTES + BYTES_A_BYTE * size, LEAST_S + size // BYTES_A_SECOND
     idle, worker = _idle.setdefault(os.getpid(), []), None
     with suppress(IndexError):
         worker = idle.pop()
     worker = worker if worker and worker.poll() is None else _start()
     assert worker.stdin and worker.stdout
-    folder, is_sound = path.anchor or Path.cwd(), False
+    is_sound = False
     try:
-        pickle.dump((folder, read, memory, seconds), worker.stdin)
+        pickle.dump((read, memory, seconds), worker.stdin)
         worker.stdin.flush()
         result: Result | Exception = pickle.load(worker.stdout)
         is_sound = size < _KEPT_BELOW_BYTES
     except (OSError, EOFError, pickle.UnpicklingError):
         advice = "; if it is sound, unpack it first" if size > path.stat().st_size else ""
-        return InputError(
+        raise InputError(
             f"{path}: is damaged, or past the limit of {format_bytes(memory)} and {seconds} s for "
             f"reading a file of its size{advice}"
-        )
+        ) from None
     finally:
         if is_sound:
             idle.append(worker)
         else:
             worker.kill()
             worker.communicate()
-    if isinstance(result, Exception) and not isinstance(result, InputError):
+    if isinstance(result, Exception):
         raise result
     return result
-
-
-def capped_if_dense(read: Callable[..., Result], path: Path, **here: object) -> Result | InputError:
-    """As `capped`, but here unless the file turns out to be packed more densely than real ones.
-
-    `here` are further arguments, which a worker does not get.
-    """
-    try:
-        with source.refusing_dense_files():
-            return read(**here)
-    except source.DenseFileError:
-        pass  # what was read so far is freed first
-    except InputError as error:
-        return error
-    return capped(read, path)
 
 
 def _start() -> subprocess.Popen[bytes]:
@@ -98,8 +80,7 @@ def _serve() -> None:
     answers.write(b"!")
     while True:
         answers.flush()
-        folder, read, memory, seconds = pickle.load(sys.stdin.buffer)
-        os.chdir(folder)
+        read, memory, seconds = pickle.load(sys.stdin.buffer)
         _cap(memory, seconds)
         try:
             result = read()

@@ -1,4 +1,4 @@
-"""The two passes over a file, here or in a worker: summarise it, and fetch chosen steps' events.
+"""The two passes over traces, here or on workers: summarise each, and fetch chosen steps' events.
 
 The cache holds a file's "summary", and of each of its traces the "events-N".
 """
@@ -7,115 +7,141 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from stepscope.analysis.batches import SpillFile
 from stepscope.analysis.job.selection import central_steps
 from stepscope.analysis.loaded import Request
 from stepscope.analysis.rank.window import Window, summarise, with_tables
 from stepscope.common.errors import InputError
 from stepscope.readers.formats import TRACE_READERS
 from stepscope.readers.source import Progress, unpacked_size
-from stepscope.store.cache import Entry, State, state_of
-from stepscope.store.capped import capped_if_dense
-from stepscope.store.workers import is_open, local_pool, run_all
+from stepscope.store.cache import Entry, state_of
+from stepscope.store.inputs import Input, Inputs
+from stepscope.store.workers import is_open, pool_for, run_all
 from stepscope.trace.checks.checking import checked
 from stepscope.trace.rank_trace import RankTrace
 
 Wanted = dict[int, list[int] | None]  # step numbers, by the index of a trace in its file
+MOST_HELD = 64  # files whose tables stay in memory
+_BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
 
 
-@dataclass(frozen=True)
-class Task:
-    """One file and how to read it. It travels to workers, which may have another directory."""
+@dataclass(frozen=True, kw_only=True)
+class Passes:
+    """How a job's traces are read, and what the first pass keeps. It travels to workers."""
 
-    path: Path  # absolute
-    shown_as: str
-    format: str
-    size: int
-    state: State | None  # when the file was found. All that is read of it must be of this state
     marker: re.Pattern[str] | None
     communication: re.Pattern[str] | None
     cache: Path | None
-
-    def entry(self) -> Entry:
-        patterns = (each and each.pattern for each in (self.marker, self.communication))
-        return Entry(self.cache, self.path, self.state, (self.shown_as, *patterns))
-
-    def has_changed(self) -> bool:
-        return state_of(self.path) != self.state
-
-
-class Keeping(NamedTuple):
-    """What the first pass keeps of a file."""
-
     tables: Collection[str]
-    central_steps: bool  # which very likely hold the steps that will be chosen
-    events: int  # whole traces, up to so many events
+    keeps_central_steps: bool  # which very likely hold the steps that will be chosen
+    kept_events: int  # of each file: whole traces, up to so many events
 
+    def windows(self, inputs: Inputs, executor: Executor | None) -> list[Window]:
+        """The first pass. What the cache has ready is taken here, sooner than a worker starts."""
+        files, spill_file = inputs.of(*TRACE_READERS), SpillFile()
 
-def summarise_file(
-    task: Task, keeping: Keeping, progress: Progress | None = None
-) -> list[Window] | InputError:
-    """Returns the error of an unreadable file, because the other files still count."""
-    read = partial(_summarise_file, task, keeping)
-    found = capped_if_dense(read, task.path, progress=progress)
-    if isinstance(found, InputError):
-        return type(found)(str(found).replace(str(task.path), task.shown_as, 1))
-    return found
+        def kept(windows: list[Window]) -> list[Window]:
+            return [w.spilled(spill_file) for w in windows] if len(files) > MOST_HELD else windows
 
+        found = {}
+        for file in files:
+            if (windows := self._entry(file).get("summary")) and self._has_tables(windows):
+                found[file] = kept(windows)
+        missed = [file for file in files if file not in found]
+        with pool_for(map(_work, missed), executor) as pool:
+            found |= inputs.read(self._summarise, missed, pool, kept)
+        return [window for file in files for window in found.get(file, ())]
 
-def _summarise_file(task: Task, keeping: Keeping, progress: Progress | None = None) -> list[Window]:
-    entry = task.entry()
-    if (completed := _completed(entry, keeping.tables)) is not None:
-        return completed
-    windows, room = [], keeping.events
-    for index, trace in enumerate(_parse(task, progress)):
-        with entry.putting(f"events-{index}", trace):
-            window = summarise(trace, index, keeping.tables)
-        if (room := room - window.event_count) >= 0:
-            window = replace(window, whole=trace)
-        elif keeping.central_steps:
-            window = replace(window, excerpt=trace.only(central_steps(window)))
-        windows.append(window)
-    entry.put("summary", [replace(each, whole=None, excerpt=None) for each in windows])
-    return windows
+    def fetch(
+        self, files: dict[str, Input], executor: Executor | None, requests: Sequence[Request]
+    ) -> list[RankTrace]:
+        """The second pass. It reads a file again only for what no window and no cache has kept."""
+        kept = [_kept_events(*request) for request in requests]
+        wanted: dict[Input, Wanted] = {}
+        for (window, numbers), trace in zip(requests, kept, strict=True):
+            if trace is None:
+                wanted.setdefault(files[window.identity.source], {})[window.index] = numbers
+        read = {file: self._recall_events(file, wanted[file]) for file in wanted}
+        if missed := [file for file in wanted if not read[file]]:
+            _refuse_changed(missed)
+            own = executor if executor and is_open(executor) else None
+            with pool_for(map(_work, missed), own) as pool:
+                extracts = run_all(pool, self._extract, [(file, wanted[file]) for file in missed])
+            read.update(zip(missed, extracts, strict=True))
+            _refuse_changed(missed)
+        return [
+            trace or read[files[window.identity.source]][window.index]
+            for (window, _), trace in zip(requests, kept, strict=True)
+        ]
 
+    def _entry(self, file: Input) -> Entry:
+        patterns = (each and each.pattern for each in (self.marker, self.communication))
+        return Entry(self.cache, file.path, file.state, (file.shown_as, *patterns))
 
-def recall_summary(task: Task, tables: Collection[str]) -> list[Window] | None:
-    """What `summarise_file` would give, if the cache has it ready."""
-    windows: list[Window] | None = task.entry().get("summary")
-    return windows if windows and not any(each.lacking(tables) for each in windows) else None
+    def _has_tables(self, windows: list[Window]) -> bool:
+        return not any(window.lacking(self.tables) for window in windows)
 
-
-def _completed(entry: Entry, tables: Collection[str]) -> list[Window] | None:
-    """The kept summary, with the tables that it lacks made from the kept events."""
-    windows: list[Window] | None = entry.get("summary")
-    if not windows or not any(each.lacking(tables) for each in windows):
+    def _summarise(self, file: Input, progress: Progress | None) -> list[Window]:
+        entry = self._entry(file)
+        if (completed := self._completed(entry)) is not None:
+            return completed
+        windows, room = [], self.kept_events
+        for index, trace in enumerate(self._parse(file, progress)):
+            with entry.putting(f"events-{index}", trace):
+                window = summarise(trace, index, self.tables)
+            if (room := room - window.event_count) >= 0:
+                window = replace(window, whole=trace)
+            elif self.keeps_central_steps:
+                window = replace(window, excerpt=trace.only(central_steps(window)))
+            windows.append(window)
+        entry.put("summary", [replace(each, whole=None, excerpt=None) for each in windows])
         return windows
-    for index, window in enumerate(windows):
-        if (trace := entry.get(f"events-{index}")) is None:
-            return None
-        windows[index] = with_tables(window, trace, tables)
-    entry.put("summary", windows)
-    return windows
+
+    def _completed(self, entry: Entry) -> list[Window] | None:
+        """The cached summary, with the tables that it lacks made from the cached events."""
+        windows: list[Window] | None = entry.get("summary")
+        if not windows or self._has_tables(windows):
+            return windows
+        for index, window in enumerate(windows):
+            if (trace := entry.get(f"events-{index}")) is None:
+                return None
+            windows[index] = with_tables(window, trace, self.tables)
+        entry.put("summary", windows)
+        return windows
+
+    def _extract(self, file: Input, wanted: Wanted) -> dict[int, RankTrace]:
+        """For the file's traces by index: the steps with the given numbers, or everything."""
+        traces = enumerate(self._parse(file, None))
+        recalled = self._recall_events(file, wanted)  # a worker may have a cache of its own
+        return recalled or {i: trace.only(wanted[i]) for i, trace in traces if i in wanted}
+
+    def _recall_events(self, file: Input, wanted: Wanted) -> dict[int, RankTrace]:
+        """What `_extract` would give if the cache has it all, and else nothing."""
+        entry, found = self._entry(file), {}
+        for index, numbers in wanted.items():
+            if (whole := entry.get(f"events-{index}")) is None:
+                return {}
+            found[index] = whole.only(numbers)
+        return found
+
+    def _parse(self, file: Input, progress: Progress | None) -> Iterator[RankTrace]:
+        traces = TRACE_READERS[file.format].read(file.path, progress)
+        # Linking empties these tables, which traces may share.
+        traces = [replace(t, host=t.host.clone(), device=t.device.clone()) for t in traces]
+        while traces:  # popped, so that the unsorted tables can be freed
+            trace = checked(traces.pop(0), self.communication)
+            trace = replace(
+                trace,
+                identity=replace(trace.identity, source=file.shown_as),
+                notices=tuple(replace(notice, source=file.shown_as) for notice in trace.notices),
+            )
+            yield RankTrace.of(trace, self.marker)
 
 
-def extract(task: Task, wanted: Wanted) -> dict[int, RankTrace]:
-    """For the file's traces by index: the steps with the given numbers, or everything."""
-    traces = enumerate(_parse(task, None))
-    return recall_events(task, wanted) or {i: t.only(wanted[i]) for i, t in traces if i in wanted}
-
-
-def recall_events(task: Task, wanted: Wanted) -> dict[int, RankTrace] | None:
-    """What `extract` would give, if the cache has it."""
-    entry, found = task.entry(), {}
-    for index, numbers in wanted.items():
-        if (whole := entry.get(f"events-{index}")) is None:
-            return None
-        found[index] = whole.only(numbers)
-    return found
+def _work(file: Input) -> int:
+    return unpacked_size(file.path) + _BYTES_LIKE_A_FILE
 
 
 def _kept_events(window: Window, numbers: list[int] | None) -> RankTrace | None:
@@ -127,51 +153,6 @@ def _kept_events(window: Window, numbers: list[int] | None) -> RankTrace | None:
     return excerpt if len(numbers) == len(held) else excerpt.only(numbers)
 
 
-def _parse(task: Task, progress: Progress | None) -> Iterator[RankTrace]:
-    traces = TRACE_READERS[task.format].read(task.path, progress)
-    # Linking empties these tables, which traces may share.
-    traces = [replace(each, host=each.host.clone(), device=each.device.clone()) for each in traces]
-    while traces:  # popped, so that the unsorted tables can be freed
-        trace = checked(traces.pop(0), task.communication)
-        trace = replace(
-            trace,
-            identity=replace(trace.identity, source=task.shown_as),
-            notices=tuple(replace(notice, source=task.shown_as) for notice in trace.notices),
-        )
-        yield RankTrace.of(trace, task.marker)
-
-
-class EventStore:
-    """Serves what the first pass or the cache kept, and reads a file again for anything else."""
-
-    def __init__(self, tasks: Sequence[Task], executor: Executor | None) -> None:
-        self._tasks = {task.shown_as: task for task in tasks}
-        self._executor = executor
-
-    def fetch(self, requests: Sequence[Request]) -> list[RankTrace]:
-        kept = [_kept_events(*request) for request in requests]
-        wanted: dict[str, Wanted] = {}
-        for (window, numbers), trace in zip(requests, kept, strict=True):
-            if trace is None:
-                wanted.setdefault(window.identity.source, {})[window.index] = numbers
-        read = {name: recall_events(self._tasks[name], wanted[name]) or {} for name in wanted}
-        missed = [name for name in wanted if not read[name]]
-        calls = [(self._tasks[name], wanted[name]) for name in missed]
-        self._refuse_changed(missed)
-        read.update(zip(missed, self._extract(calls), strict=True))
-        self._refuse_changed(missed)
-        return [
-            trace or read[window.identity.source][window.index]
-            for (window, _), trace in zip(requests, kept, strict=True)
-        ]
-
-    def _refuse_changed(self, names: list[str]) -> None:
-        for name in names:
-            if self._tasks[name].has_changed():
-                raise InputError(f"{name}: has changed or gone since it was loaded; load it again")
-
-    def _extract(self, calls: list[tuple[Task, Wanted]]) -> list[dict[int, RankTrace]]:
-        if self._executor and calls and is_open(self._executor):
-            return run_all(self._executor, extract, calls)
-        with local_pool([unpacked_size(task.path) for task, _ in calls]) as pool:
-            return run_all(pool, extract, calls)
+def _refuse_changed(files: list[Input]) -> None:
+    if changed := [file.shown_as for file in files if state_of(file.path) != file.state]:
+        raise InputError(f"{changed[0]}: has changed or gone since it was loaded; load it again")

@@ -4,9 +4,9 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,13 +17,12 @@ Result = TypeVar("Result")
 _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
-_BYTES_LIKE_A_FILE = 4 << 20  # summarising a tiny file takes as long as parsing this much
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def worker_count(unpacked_sizes: Sequence[int], cores: int, budget_bytes: int) -> int:
     """As many as there are cores, if the largest files fit in the budget together."""
-    if sum(size + _BYTES_LIKE_A_FILE for size in unpacked_sizes) < _WORTH_A_POOL_BYTES:
+    if sum(unpacked_sizes) < _WORTH_A_POOL_BYTES:
         return 1
     count = needed = 0
     for size in sorted(unpacked_sizes, reverse=True)[:cores]:
@@ -44,25 +43,21 @@ def memory_budget() -> int:
 
 
 @contextmanager
-def local_pool(unpacked_sizes: Sequence[int]) -> Iterator[Executor | None]:
-    """For several files; None where this process is quicker alone."""
-    count = worker_count(unpacked_sizes, _cores(), memory_budget()) if unpacked_sizes[1:] else 1
-    with _processes(count, _cores() // count) if count > 1 else nullcontext() as pool:
-        yield pool
-
-
-def _cores() -> int:
-    import loky
-
-    return int(loky.cpu_count())
-
-
-@contextmanager
-def _processes(count: int, threads_each: int) -> Iterator[Executor]:
+def pool_for(
+    unpacked_sizes: Iterable[int], own: Executor | None = None
+) -> Iterator[Executor | None]:
+    """The user's `own` executor, else local processes, or None if this one is quicker alone."""
+    if own or len(sizes := list(unpacked_sizes)) < 2:
+        yield own
+        return
     # Unlike multiprocessing's, loky's workers neither fork Polars nor rerun the user's script.
     import loky
 
-    threads = {"POLARS_MAX_THREADS": str(threads_each), "OPENBLAS_NUM_THREADS": "1"}
+    cores = loky.cpu_count()
+    if (count := worker_count(sizes, cores, memory_budget())) == 1:
+        yield None
+        return
+    threads = {"POLARS_MAX_THREADS": str(cores // count), "OPENBLAS_NUM_THREADS": "1"}
     pool = loky.ProcessPoolExecutor(
         count, initializer=_start_worker, initargs=(os.getpid(),), env=threads
     )

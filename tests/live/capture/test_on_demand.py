@@ -18,7 +18,7 @@ from stepscope.common.records import capture_requests, meter_log
 from stepscope.common.records.capture_requests import CaptureRequest
 from stepscope.common.records.log_events import CaptureStatus, Slowdown
 from stepscope.readers.meter_log import read
-from stepscope.store.running.capturing import RunningJob
+from stepscope.store.capturing import RunningJob
 
 # Its meter reads a clock of its own, on which steps take 20 ms, and 40 ms from step 60 on.
 SCRIPT = """

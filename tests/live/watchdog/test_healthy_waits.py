@@ -11,7 +11,7 @@ import torch
 
 from stepscope import Meter
 from stepscope.live.watchdog import watchdog
-from stepscope.store.running.following import Watchdogs
+from stepscope.readers.watchdog_log import Watchdogs
 
 over = threading.Event()
 

@@ -1,1 +1,0 @@
-"""Follows a running job through its folder, and asks it for traces."""
