@@ -139,7 +139,7 @@ def reference() -> str:
     )
     metrics = ((f"`{metric.column}`", metric.label) for metric in METRICS)
     events = (
-        (f"`{each.event}`", str(each.__doc__), keys(each))
+        (f"`{each.event}`", str(each.__doc__), keys(each) or "None")
         for each in log_events.EventDetails.__subclasses__()
     )
     parts += ["## The meter's log\n", _LOG, table(("`kind`", "Keys"), lines)]

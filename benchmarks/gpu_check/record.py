@@ -1,6 +1,7 @@
 """The half of `make gpu-check` that needs a GPU. It loads nothing of stepscope's reading side.
 
 It leaves a folder of a few megabytes for judge.py. A part that fails is noted, and the rest go on.
+It needs only torch, msgspec, NumPy, isal, psutil and wrapt, and src/ on the PYTHONPATH.
 """
 
 import argparse

@@ -21,8 +21,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [
         ("report.md", None),
         ("cluster.md", None),
-        ("explore.md", "Tables"),
-        ("explore.md", "From Python"),
         ("tune.md", "Predict a gain"),
     ],
 )

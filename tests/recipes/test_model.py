@@ -1,6 +1,5 @@
 import pytest
 import torch
-from support.paths import DOCS
 
 from stepscope.recipes.llama.model import NORM_EPSILON, Llama
 from stepscope.recipes.llama.options import SIZES
@@ -19,10 +18,8 @@ def test_big_sizes_have_llama_2s_parameter_counts(size, published):
     assert count_parameters(SIZES[size]) == published
 
 
-def test_the_docs_give_each_sizes_parameter_count():
-    page = (DOCS / "cluster.md").read_text()
-    for name, size in SIZES.items():
-        assert f"| `{name}` | {count_parameters(size):,} |" in page
+def test_small_sizes_keep_their_parameter_counts():
+    assert [count_parameters(SIZES[size]) for size in ("tiny", "1b")] == [524_928, 1_100_048_384]
 
 
 def test_logits_match_transformers_given_the_same_weights():

@@ -50,7 +50,7 @@ def test_times_of_all_tables_are_on_one_clock(run):
 
 
 def test_the_manuals_queries(run):
-    queries = re.findall(r"```sql\n(.*?)```", (DOCS / "explore.md").read_text(), re.DOTALL)
+    queries = re.findall(r"```sql\n(.*?)```", (DOCS / "report.md").read_text(), re.DOTALL)
     kernels, slower, leads, last, history = (run.sql(query).rows() for query in queries)
     assert kernels[0] == (None, "gemm", 6, 300)
     assert {extra for _, extra in slower} == {0}

@@ -3,13 +3,13 @@
 import pytest
 import torch
 from support.gpu_traces import table_parts
-from support.manual import examples
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import stepscope
 from stepscope.analysis.findings.kinds.slow_operator import find_slow_operators
 from stepscope.analysis.rank import roofline
 
@@ -107,11 +107,12 @@ def test_a_cpu_has_rates_and_no_peak(record):
     assert find_slow_operators(parts, row["total_ms"]) == []
 
 
-def test_the_example_in_the_docs(tmp_path, monkeypatch):
-    (example,) = examples("explore.md", section="Roofline")
-    monkeypatch.chdir(tmp_path)
-    names = {}
+def test_a_loaded_run_has_the_table(tmp_path):
+    layer = nn.Linear(256, 512)
+    with profile(record_shapes=True) as profiler:
+        layer(torch.randn(64, 256)).sum().backward()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
 
-    exec(example, names)
+    table = stepscope.load(tmp_path / "trace.json").table("roofline")
 
-    assert names["table"]["flops"].sum() == 2 * (2 * 64 * 256 * 512)
+    assert table["flops"].sum() == 2 * (2 * 64 * 256 * 512)

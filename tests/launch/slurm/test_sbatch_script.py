@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.paths import DOCS
+from support.manual import examples
 
 from stepscope import UsageError
 from stepscope.cli.main import stepscope
@@ -137,10 +137,10 @@ def test_a_job_that_cannot_work_is_refused(options, message):
         dry_run(*options)
 
 
-def test_the_script_in_the_docs_is_what_the_command_there_prints():
-    page = (DOCS / "cluster.md").read_text()
-    command, shown = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)[:2]
+def test_the_whole_script_of_the_command_in_the_docs():
+    command = examples("cluster.md", "bash")[0]
+    expected = Path(__file__).with_name("documented.sbatch").read_text()
     arguments = shlex.split(command.replace("\\\n", ""))[1:]
 
     printed = CliRunner().invoke(stepscope, ["run", "--dry-run", *arguments[1:]]).stdout
-    assert printed.replace(shlex.quote(str(Path.cwd())), "/shared/project") == shown
+    assert printed.replace(shlex.quote(str(Path.cwd())), "/shared/project") == expected

@@ -304,7 +304,7 @@ def test_a_small_function_has_under_a_tenth_of_its_steps_trace(tmp_path):
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples("capture.md", "Trace one function")
+    run_examples("meter.md", "Trace one function")
     stems = [name.partition("_rank_")[0] for name in written(tmp_path / "traces")]
     assert stems == ["load_call0", "update_weights_call1", "update_weights_call2"]
 

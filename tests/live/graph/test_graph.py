@@ -191,6 +191,6 @@ def test_misuse_raises(tmp_path):
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples("capture.md", "Draw the autograd graph")
+    run_examples("meter.md", "Draw the autograd graph")
     assert "0.weight" in texts(tmp_path / "graph.svg")
     assert (tmp_path / "graph.png").read_bytes().startswith(b"\x89PNG")

@@ -1,14 +1,9 @@
-import re
-
 import pytest
-from support.paths import DOCS
-
-PAGE = DOCS / "meter.md"
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+from support.manual import examples
 
 
-@pytest.mark.parametrize("number", range(2))
-def test_the_examples_run(number, tmp_path, monkeypatch):
+@pytest.mark.parametrize("section", ["Meter a training loop", "Amounts"])
+def test_the_examples_run(section, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len(EXAMPLES) == 2
-    exec(EXAMPLES[number], {})
+    (example,) = examples("meter.md", section=section)
+    exec(example, {})

@@ -333,7 +333,7 @@ def test_misuse_raises():
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    table = run_examples("capture.md", "Name regions")["table"]
+    table = run_examples("meter.md", "Name regions")["table"]
     assert {"encoder", "encoder/Sequential/0", "loss"} <= set(table["path"])
     assert (table["backward_ms"] > 0).all()
 

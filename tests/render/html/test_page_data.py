@@ -262,7 +262,7 @@ def test_unlike_runs_can_be_compared(unusual_runs):
 
 
 def test_the_manual_s_example_runs(tmp_path, monkeypatch):
-    [example] = examples("explore.md", section="The page")
+    [example] = examples("report.md", section="From Python")
     training().save(tmp_path / "traces" / "trace.json")
     monkeypatch.chdir(tmp_path)
     exec(example, {})

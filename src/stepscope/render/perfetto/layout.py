@@ -1,4 +1,4 @@
-"""Lays captures out as one Chrome trace. docs/explore.md describes the file."""
+"""Lays captures out as one Chrome trace. trace/export_schema.py has what it adds."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Gives every event its region and its phase. docs/capture.md describes regions."""
+"""Gives every event its region and its phase. docs/meter.md describes regions."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finds a capture's steps. docs/profiles.md lists the markers."""
+"""Finds a capture's steps. It takes the first kind of marker that holds enough of the work."""
 
 import re
 from collections.abc import Iterator

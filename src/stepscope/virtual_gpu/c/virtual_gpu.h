@@ -5,7 +5,8 @@
  * is not here reaches NVIDIA's own library, which finds no driver and fails.
  *
  * "Guide" is NVIDIA's CUDA Programming Guide, on stream capture. "Reference" is the function's own
- * entry in cuda_runtime_api.h, or the error's in driver_types.h.
+ * entry in cuda_runtime_api.h, or the error's in driver_types.h. The errors after a fork and in a
+ * broken capture follow what torch's users report.
  */
 #pragma once
 #define _GNU_SOURCE

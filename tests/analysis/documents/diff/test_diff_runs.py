@@ -4,7 +4,6 @@ from itertools import accumulate
 import pytest
 from msgspec import convert
 from rich.console import Console
-from support.manual import examples
 from support.written import Written, kinds, write_meter_log
 
 import stepscope
@@ -172,14 +171,9 @@ def test_the_command_exits_with_1_only_for_a_failed_gate(cli, tmp_path, steady, 
     assert "Gate passed" in cli("diff", steady, steady, "--fail-above", 0).stdout
 
 
-def test_the_manuals_example(tmp_path, monkeypatch, capsys, steady, slower):
-    (tmp_path / "runs").mkdir()
-    (tmp_path / "runs" / "main").symlink_to(steady)
-    (tmp_path / "runs" / "branch").symlink_to(slower)
-    monkeypatch.chdir(tmp_path)
-    (example,) = examples("tune.md", section="Compare two runs")
-    exec(example, {})
-    assert capsys.readouterr().out == "20.0 failed\n"
+def test_the_gate_from_python(steady, slower):
+    diff = stepscope.load(steady).diff(stepscope.load(slower), fail_above=5)
+    assert (diff["change"]["ms"], diff["gate"]["outcome"]) == (20, "failed")
 
 
 def test_resnets_gain_is_in_input(traces):

@@ -1,5 +1,4 @@
 import torch
-from support.manual import examples
 from torch.profiler import profile, record_function, schedule
 
 import stepscope
@@ -62,11 +61,14 @@ def test_a_planted_leak_and_its_fix(tmp_path):
     assert fixed.report()["memory"]["peak_allocated_bytes"] < 4 * MIB  # not the first capture's
 
 
-def test_the_example_in_the_docs(tmp_path, monkeypatch):
-    (example,) = examples("failures.md", section="Memory")
-    monkeypatch.chdir(tmp_path)
-    names = {}
+def test_the_table_names_the_operator_and_the_region(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU())
+    with profile(profile_memory=True) as profiler:
+        with record_function("model"):
+            loss = model(torch.randn(512, 256)).sum()
+        loss.backward()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
 
-    exec(example, names)
+    table = stepscope.load(tmp_path / "trace.json").table("memory")
 
-    assert ("aten::linear", "model") in names["table"].select("operator", "region").rows()
+    assert ("aten::linear", "model") in table.select("operator", "region").rows()

@@ -43,6 +43,8 @@ _MESSAGES = {
     "optimizer": "The optimizer takes {amount}.",
     "layout": "Transposes round the convolutions take {amount}.",
 }
+# From public jobs, of which one gained 20% by fusion with one torch and 1% with another; from
+# timm's tables for layout; and from benchmarks/advice_accuracy.py for attention and the optimizer.
 _SHARES = {
     "precision": Shares(0.55, 1, 1.25),
     "attention": Shares(0.6, 1, 1.45),

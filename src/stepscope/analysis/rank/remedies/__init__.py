@@ -1,4 +1,4 @@
-"""Fixes to the compute work itself. docs/report.md states what each assumes."""
+"""Fixes to the compute work itself."""
 
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
