@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from stepscope import StepscopeError
-from stepscope.virtual_gpu import VirtualGpu, launching
+from stepscope.virtual_gpu import VirtualGpu
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_another_build_of_torch(torch_of, version, cuda):
 
 def test_no_compiler(torch_of, monkeypatch):
     torch_of("2.14.1", "13.0")
-    monkeypatch.setattr(launching, "_HEADERS", ())
+    monkeypatch.setattr("stepscope.virtual_gpu._HEADERS", ())
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(StepscopeError, match="there is no no-such-cc: install gcc"):
         VirtualGpu().environment()

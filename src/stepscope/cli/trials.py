@@ -138,7 +138,7 @@ def fit(
     from stepscope.render.terminal.answers import fit_view
     from stepscope.render.terminal.console import console
     from stepscope.sizing.sizer import Sizer
-    from stepscope.virtual_gpu.launching import built_folder
+    from stepscope.virtual_gpu import built_folder
 
     if not program:
         raise UsageError("name the script, as in: stepscope fit --gpu H100 -- train.py ARGS")

@@ -63,7 +63,7 @@ def keep_hang(folder: Path, *, was_ended: bool) -> None:
     shutil.rmtree(folder / _COPIES, ignore_errors=True)
 
 
-def announce_hangs(folder: Path, over: threading.Event, *, end_the_job: bool) -> None:
+def announce_hangs(folder: Path, over: threading.Event, end_the_job: bool) -> None:
     """Watches the job until `over` is set."""
     said: Hang | None = None
     for outcome in _outcomes(folder, over):

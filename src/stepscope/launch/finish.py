@@ -17,7 +17,6 @@ from stepscope.launch.job import say
 from stepscope.live.meter.output import ADDRESS
 
 _VERDICT = "perf/verdict"
-
 _TEXT_WIDTH = 100
 
 
@@ -61,9 +60,7 @@ def _to_mlflow(address: dict[str, Any], verdict: str, page: Path) -> None:
 def finish(folder: Path, *, goes_on: bool = False) -> None:
     """Says what is missing rather than raising. `goes_on`: the script left processes running."""
     try:
-        _export_leftovers(folder)
-        nsight.mend_traces(folder)
-        _point_to_recordings(nsight.recordings_folder(folder))
+        nsight.finish_exports(folder)
         has_traces = any(folder.glob("steps_*")) or any(folder.glob("*.sqlite"))
         steps = max(map(_logged_steps, folder.glob("meter_rank_*.jsonl")), default=0)
         run = manifest.read(folder)
@@ -83,21 +80,6 @@ def finish(folder: Path, *, goes_on: bool = False) -> None:
         _send_report(folder)
     except (StepscopeError, OSError) as error:
         say(f"no report: {error}")
-
-
-def _export_leftovers(folder: Path) -> None:
-    """Each rank exports its own recording, unless it is killed first."""
-    recordings = nsight.recordings_folder(folder)
-    for recording in sorted(recordings.glob("*.nsys-rep")):
-        if not nsight.export_path(recording, folder).exists():
-            nsight.export(recording, folder)
-
-
-def _point_to_recordings(recordings: Path) -> None:
-    if recordings.is_dir() and any(recordings.iterdir()):
-        say(f"files for Nsight's own window are in {recordings}; they hold your environment")
-    elif recordings.is_dir():
-        recordings.rmdir()
 
 
 def _logged_steps(log: Path) -> int:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import stepscope
 from stepscope.common.secrets import mask, mask_command
@@ -32,19 +32,6 @@ _PACKAGES = (
     "pytorch-lightning",
     "deepspeed",
 )
-
-
-class Devices(TypedDict):
-    cpu: str
-    cpu_count: int | None
-    gpus: list[str]
-
-
-class Machine(TypedDict):
-    host: str
-    system: str
-    versions: dict[str, str]
-    devices: Devices
 
 
 def describe(job: JobSpec, member: Member) -> dict[str, object]:
@@ -85,7 +72,7 @@ def note_end(folder: Path) -> None:
         write(folder, read(folder) | {"ended": ended})
 
 
-def describe_machine() -> Machine:
+def describe_machine() -> dict[str, Any]:
     versions = {"stepscope": stepscope.__version__, "python": platform.python_version()}
     for package in _PACKAGES:
         for found in metadata.distributions(name=package):

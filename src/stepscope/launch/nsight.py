@@ -53,13 +53,13 @@ def record(
         say(f"nsys failed on rank {rank}: {' '.join(log.split())[-600:]}")
     for recording in made:
         try:
-            export(recording.rename(recordings / f"{stem}.nsys-rep"), folder)
+            _export(recording.rename(recordings / f"{stem}.nsys-rep"), folder)
         except (StepscopeError, OSError) as error:  # the script's status matters more
             say(str(error))
     return status if started else status or 2
 
 
-def profile_options(output: Path, help_text: str) -> list[str]:
+def _profile_options(output: Path, help_text: str) -> list[str]:
     # Plain "stop" holds the rank, and so all that wait for it, until the file is written.
     end = "repeat:1:async" if "'async'" in help_text else "stop"
     return [
@@ -93,7 +93,7 @@ def _run(
 
     with log_file.open("wb") as log:
         status = processes.supervise(
-            ["nsys", "profile", *profile_options(output, usage), *shim, *command],
+            ["nsys", "profile", *_profile_options(output, usage), *shim, *command],
             environment,
             script=command,
             ranks=script_pid,
@@ -116,11 +116,11 @@ def make_recordings_folder(folder: Path) -> Path:
     return recordings
 
 
-def export_path(recording: Path, folder: Path) -> Path:
+def _export_path(recording: Path, folder: Path) -> Path:
     return folder / f"{recording.name.partition('.')[0]}.sqlite"  # nsys may add ".1" to the stem
 
 
-def export(recording: Path, folder: Path) -> None:
+def _export(recording: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="stepscope-") as scratch:
         whole = Path(scratch, "export.sqlite")
         command = ["nsys", "export", "--type=sqlite", f"--output={whole}", str(recording)]
@@ -131,7 +131,7 @@ def export(recording: Path, folder: Path) -> None:
         remove_environment(whole)
         partial = folder / f".{recording.stem}.partial"
         shutil.copyfile(whole, partial)
-        partial.rename(export_path(recording, folder))
+        partial.rename(_export_path(recording, folder))
 
 
 def remove_environment(path: Path) -> None:
@@ -180,6 +180,19 @@ def _drop_unused_assignments(database: sqlite3.Connection, tables: dict[str, str
         for column in _STRING_COLUMN.findall(definition)
     ]
     database.execute(f"DELETE FROM StringIds WHERE {' AND '.join(conditions)}")
+
+
+def finish_exports(folder: Path) -> None:
+    """Each rank exports its own recording, unless it is killed first."""
+    recordings = recordings_folder(folder)
+    for recording in sorted(recordings.glob("*.nsys-rep")):
+        if not _export_path(recording, folder).exists():
+            _export(recording, folder)
+    mend_traces(folder)
+    if recordings.is_dir() and any(recordings.iterdir()):
+        say(f"files for Nsight's own window are in {recordings}; they hold your environment")
+    elif recordings.is_dir():
+        recordings.rmdir()
 
 
 def mend_traces(folder: Path) -> None:

@@ -44,7 +44,8 @@ class Onlooker:
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        for task in (self._announce_hangs, self._say_if_no_step, self._report_before_a_kill):
+        hangs = partial(failures.announce_hangs, self._folder, self._over, self._job.end_on_hang)
+        for task in (hangs, self._say_if_no_step, self._report_before_a_kill):
             self._threads.append(threading.Thread(target=task, daemon=True))
             self._threads[-1].start()
 
@@ -57,9 +58,6 @@ class Onlooker:
         self._terminated.set()
         for thread in self._threads:
             thread.join()
-
-    def _announce_hangs(self) -> None:
-        failures.announce_hangs(self._folder, self._over, end_the_job=self._job.end_on_hang)
 
     def _say_if_no_step(self) -> None:
         """A healthy script may import and compile for any time, so only a sure case is told."""

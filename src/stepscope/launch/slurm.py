@@ -33,14 +33,6 @@ NETWORKS: dict[str, dict[str, str]] = {
 }
 
 _SHORT_OPTIONS = {"J": "job-name", "o": "output", "c": "cpus-per-task", "s": "oversubscribe"}
-
-
-def _network_variables(preset: str) -> dict[str, str]:
-    if preset not in NETWORKS:
-        raise UsageError(f"--network takes one of {', '.join(NETWORKS)}, not {preset!r}")
-    return NETWORKS[preset]
-
-
 _SHORT_OPTIONS |= {"N": "nodes", "n": "ntasks"}
 _CPU_OPTIONS = {"cpus-per-task", "cpus-per-gpu", "oversubscribe"}
 
@@ -65,6 +57,8 @@ class Cluster:
             raise UsageError("give one of --venv, --conda and --image")
         if self.mount and not self.image:
             raise UsageError("--mount needs --image")
+        if self.network not in NETWORKS:
+            raise UsageError(f"--network takes one of {', '.join(NETWORKS)}, not {self.network!r}")
 
 
 def script(job: JobSpec, cluster: Cluster) -> str:
@@ -74,13 +68,14 @@ def script(job: JobSpec, cluster: Cluster) -> str:
     srun = 'srun "${container[@]}"' if cluster.image else "srun"
     on_one_node = f"{srun} --nodes=1 --ntasks=1 " if cluster.image else ""
     finish = f'{on_one_node}{python} -m stepscope.launch.finish "$out"'
+    versions = [f"{python} -m stepscope.launch.manifest || true"]
+    versions += ["nsys --version || true"] if job.profiler == "nsys" else []
+    report = f"((status == 0)) || [[ -e $out/report.html ]] || {finish} || true"
     sections = {
         "Resources": _resources(cluster),
         "Environment": _environment(job, cluster),
-        "Versions": [] if cluster.image else _versions(job, python),  # each step imports an image
-        "Network": [
-            f"export {name}={value}" for name, value in _network_variables(cluster.network).items()
-        ],
+        "Versions": [] if cluster.image else versions,  # each step imports an image
+        "Network": [f"export {name}={value}" for name, value in NETWORKS[cluster.network].items()],
         "Rendezvous": _rendezvous(cluster),
         "Launch: one task a node, which runs torchrun": [
             "trap : TERM  # at the time limit, stay for the report",
@@ -92,11 +87,7 @@ def script(job: JobSpec, cluster: Cluster) -> str:
             f"    -- {join(job.program)} || status=$?",
         ],
         "Report, if the tasks were killed before they could": [
-            *(
-                [f"((status == 0)) || [[ -e $out/report.html ]] || {finish} || true"]
-                if job.report
-                else []
-            ),
+            *([report] if job.report else []),
             'exit "$status"',
         ],
     }
@@ -123,12 +114,6 @@ def submit(job: JobSpec, cluster: Cluster) -> int:
     if status == 0:
         say(f"the job writes to {job.out or folder.DEFAULT_PARENT / 'slurm-JOBID'}")
     return status
-
-
-def _versions(job: JobSpec, python: str) -> list[str]:
-    commands = [f"{python} -m stepscope.launch.manifest"]
-    commands += ["nsys --version"] if job.profiler == "nsys" else []
-    return [f"{command} || true" for command in commands]
 
 
 def _resources(cluster: Cluster) -> list[str]:
@@ -201,7 +186,7 @@ def _container(job: JobSpec, cluster: Cluster) -> list[str]:
         raise UsageError(f"--image: Pyxis cannot mount a path with a comma or colon: {shared[-1]}")
     mounts = [*(f"{path}:{path}" for path in shared), *cluster.mount]
     # An image's own variables win over the job's unless they are named here.
-    names = ["MASTER_ADDR", "MASTER_PORT", *_network_variables(cluster.network)]
+    names = ["MASTER_ADDR", "MASTER_PORT", *NETWORKS[cluster.network]]
     return [  # with no --container-name, since Pyxis would leave that container on every node
         f"--container-image={quote(str(cluster.image))}",
         f"--container-mounts={quote(','.join(mounts))}",

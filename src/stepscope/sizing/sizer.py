@@ -27,7 +27,7 @@ from stepscope.live.capture import budget
 from stepscope.sizing import probes
 from stepscope.store.loading import read_job
 from stepscope.trace.meter_schema import AMOUNT
-from stepscope.virtual_gpu.launching import CONTEXT_BYTES, VirtualGpu
+from stepscope.virtual_gpu import CONTEXT_BYTES, VirtualGpu
 
 _FIRST_FACTOR, _MOST_FACTOR = 8, 32  # by which a guess may grow: the host needs memory too
 _AIM = 0.97  # of the room, since fragments take the rest
@@ -176,7 +176,7 @@ class Sizer:
         program = [word.replace(PLACEHOLDER, str(number)) for word in self.program]
         options = ["--no-report", *options, *self.options]
         try:
-            run_trial(options, program, env, folder=scratch, log=log, online=self.online)
+            run_trial(options, program, env, scratch, log, self.online)
         except TrialError:
             if not _observed(scratch).ran_out:
                 raise

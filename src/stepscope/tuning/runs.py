@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from stepscope.tuning.patches import Files
 from stepscope.tuning.records import Request, Survey, Update
 
 CHECKED_STEPS = 8
-_TRACED = range(6, 9)
+_TRACED, _UNTRACED = ["--steps=6:9"], ["--profiler=none", "--no-report"]
 
 
 class BudgetError(Exception):
@@ -80,19 +79,16 @@ class Check:
     survey: Survey
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self,
-        program: list[str],
-        nproc: int | None,
-        folder: Path,
-        budget_s: float,
-        online: bool = False,
-    ) -> None:
-        self._program, self._folder, self._online = program, folder, online
-        self._nproc = [f"--nproc={nproc}"] if nproc else []
-        self.budget_s, self._deadline = budget_s, time.monotonic() + budget_s
-        self._count = 0
+    program: list[str]
+    nproc: int | None
+    folder: Path
+    budget_s: float
+    online: bool = False
+
+    def __post_init__(self) -> None:
+        self._deadline, self._count = time.monotonic() + self.budget_s, 0
 
     @property
     def seconds_left(self) -> float:
@@ -121,55 +117,31 @@ class Runner:
 
     @contextmanager
     def _run(
-        self,
-        files: Files,
-        steps: int,
-        limit_s: float,
-        *,
-        check: bool = False,
-        report: bool = False,
+        self, files: Files, steps: int, limit_s: float, check: bool = False, report: bool = False
     ) -> Iterator[tuple[TimedRun, Path]]:
+        if self.seconds_left <= 0:
+            raise BudgetError
         self._count += 1
-        folder, log = self._folder / "running", self._folder / "logs" / f"{self._count:03}.txt"
+        folder, log = self.folder / "running", self.folder / "logs" / f"{self._count:03}.txt"
         log.parent.mkdir(exist_ok=True)
         (folder / "edited").mkdir(parents=True)
         patches.write(files, folder / "edited")
-        options = [f"--stop-after={steps}", *self._nproc]
-        traced = [f"--steps={_TRACED.start}:{_TRACED.stop}"]
-        options += traced if report else ["--profiler=none", "--no-report"]
+        options = [f"--stop-after={steps}", *(_TRACED if report else _UNTRACED)]
+        options += [f"--nproc={self.nproc}"] if self.nproc else []
         request = Request(str(folder), str(Path.cwd()), check)
         environment = with_plugin(os.environ, probes.__name__)
         environment[records.PROBES] = msgspec.json.encode(request).decode()
         if check:  # the order of a set of strings, as in a vocabulary
             environment.setdefault("PYTHONHASHSEED", "0")
         try:
-            start_ns = time.time_ns()
-            self._execute(options, environment, folder, log, limit_s)
+            start_ns, limit_s = time.time_ns(), min(limit_s, self.seconds_left)
+            run_trial(options, self.program, environment, folder, log, self.online, limit_s)
+        except TrialError as error:
+            raise (error if self.seconds_left > 0 else BudgetError) from None
+        else:
             yield _read(folder / "run", start_ns), folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-
-    def _execute(
-        self, options: list[str], env: dict[str, str], folder: Path, log: Path, limit_s: float
-    ) -> None:
-        if self.seconds_left <= 0:
-            raise BudgetError
-        edited, limit = folder / "edited", min(limit_s, self.seconds_left)
-        try:
-            run_trial(
-                options,
-                self._program,
-                env,
-                folder=folder,
-                log=log,
-                edited=edited,
-                limit_s=limit,
-                online=self._online,
-            )
-        except subprocess.TimeoutExpired:
-            if self.seconds_left <= 0:
-                raise BudgetError from None
-            raise TrialError(f"it hung, and was ended after {limit_s:.0f} s; see {log}") from None
 
 
 def read_updates(folder: Path) -> Updates:

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from stepscope.virtual_gpu.launching import LIBRARY, MOST_DEVICES
+from stepscope.virtual_gpu import LIBRARY, MOST_DEVICES
 
 _COUNTS = ("calls", "launches", "syncs", "threads", "calls_after_fork", "teardowns", "selections")
 

@@ -56,14 +56,13 @@ def run_trial(
     options: list[str],
     program: list[str],
     env: dict[str, str],
-    *,
     folder: Path,
     log: Path,
-    edited: Path | None = None,
+    online: bool,
     limit_s: float | None = None,
-    online: bool = False,
 ) -> None:
-    """`stepscope run` into `folder`/run. Past `limit_s` it raises `subprocess.TimeoutExpired`."""
+    """Runs `stepscope run` into `folder`/run, with any files in `folder`/edited standing in."""
+    edited = folder / "edited" if (folder / "edited").exists() else None
     options = [f"--out={folder / 'run'}", "--no-progress", "--no-capture-slowdowns", *options]
     command = [sys.executable, "-P", "-m", "stepscope", "run", *options, "--", *program]
     with (
@@ -79,6 +78,8 @@ def run_trial(
     ):
         try:
             status = process.wait(limit_s)
+        except subprocess.TimeoutExpired:
+            raise TrialError(f"it hung, and was ended after {limit_s:.0f} s; see {log}") from None
         finally:
             process.terminate()
             process.wait()

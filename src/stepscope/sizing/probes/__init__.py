@@ -1,7 +1,6 @@
 """What `stepscope fit` installs in the script's own process."""
 
 import os
-from pkgutil import resolve_name
 
 import msgspec
 from wrapt import register_post_import_hook
@@ -24,7 +23,10 @@ def install() -> None:
         )
 
     def watch(_: object) -> None:
-        for name in ("lone_rank", "unset_weights", "observing"):
-            resolve_name(f"{__name__}.{name}:watch")(request)
+        from stepscope.sizing.probes import observing, stand_ins
+
+        stand_ins.run_alone(request.gpus)
+        stand_ins.leave_weights_unset()
+        observing.watch(request)
 
     register_post_import_hook(watch, "torch")

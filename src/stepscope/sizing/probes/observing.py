@@ -19,7 +19,7 @@ from wrapt import register_post_import_hook
 
 from stepscope.common.records import fit
 from stepscope.common.text import plural
-from stepscope.launch.hooks import Method, patch
+from stepscope.launch.hooks import Method, call_before, patch
 from stepscope.launch.hooks.auto_meter import meter
 from stepscope.live import heap, ranks
 from stepscope.live.meter import running
@@ -29,6 +29,7 @@ from stepscope.virtual_gpu import probe
 _observed = fit.Observed()
 _optimizers: list[None] = []
 _passes = count()
+_places: dict[str, None] = {}  # where values are read, in order
 
 # These read values only to log them, to skip a step that overflowed, or to drop a mask of ones.
 _KNOWN = re.compile(
@@ -37,8 +38,6 @@ _KNOWN = re.compile(
 )
 _CHECK = re.compile(r"\b(is(finite|nan|inf)|assert)\b")
 _HOLDS = re.compile(r"isfinite|^\s*assert (?!not\b)")  # which a healthy job passes
-
-places: dict[str, None] = {}  # in order
 
 
 class _NoOptimizer:
@@ -49,21 +48,15 @@ def watch(request: fit.FitRequest) -> None:
     def start() -> None:
         Finalize(None, _write, [Path(request.folder)], exitpriority=2)
 
-    _watch_values()
+    patch(torch.Tensor, "__bool__", _as_branch)
+    for name in ("item", "tolist", "cpu", "__int__", "__index__", "__float__"):
+        patch(torch.Tensor, name, _as_read)
     devices.when_cuda_starts(start)
-    patch(torch.cuda.memory, "reset_peak_memory_stats", _noting_peaks)
+    call_before(torch.cuda.memory, "reset_peak_memory_stats", _note_peaks)
     torch.cuda.reset_peak_memory_stats = torch.cuda.memory.reset_peak_memory_stats
-    patch(torch.optim.Optimizer, "__init__", _as_optimizer)
+    call_before(torch.optim.Optimizer, "__init__", lambda *_, **__: _optimizers.append(None))
     autograd.wrap_backward(_backward)
     register_post_import_hook(_time_steps, "stepscope.live.meter.recorder")
-
-
-def _as_optimizer(init: Method) -> Method:
-    def noted(*args: Any, **kwargs: Any) -> None:
-        _optimizers.append(None)
-        init(*args, **kwargs)
-
-    return noted
 
 
 def _backward(run: Method, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +69,7 @@ def _backward(run: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def _time_steps(module: Any) -> None:
-    begin_step, end_step = module.Recorder.begin_step, module.Recorder.end_step
+    begin_step = module.Recorder.begin_step
     begun: tuple[int, ...] = ()
 
     def begin(recorder: Any) -> Any:
@@ -90,12 +83,12 @@ def _time_steps(module: Any) -> None:
         begun = _clocks()
         return record
 
-    def end(recorder: Any, *failure: Any, **named: Any) -> None:
+    def count_step(*_: object, **__: object) -> None:
         _observed.steps += 1
-        end_step(recorder, *failure, **named)
 
     module.Recorder.begin_step = begin
-    module.Recorder.end_step = module.Recorder.__exit__ = end
+    for name in ("end_step", "__exit__"):
+        call_before(module.Recorder, name, count_step)
 
 
 def _clocks() -> tuple[int, int, int]:
@@ -108,15 +101,7 @@ def _clocks() -> tuple[int, int, int]:
     return time.perf_counter_ns(), time.process_time_ns(), queued
 
 
-def _noting_peaks(reset: Method) -> Method:
-    def noted(*args: Any, **kwargs: Any) -> None:
-        _note_peaks()
-        reset(*args, **kwargs)
-
-    return noted
-
-
-def _note_peaks() -> None:
+def _note_peaks(*_: object, **__: object) -> None:
     seen = _observed
     for device in range(torch.cuda.device_count()):
         allocated = torch.cuda.max_memory_allocated(device)
@@ -130,11 +115,20 @@ def _write(folder: Path) -> None:
     seen = _observed
     seen.ran_out = isinstance(getattr(sys, "last_value", None), torch.OutOfMemoryError)
     seen.joined_group |= ranks.has_process_group()
-    seen.doubts = doubts()
-    if not seen.ran_out:
-        seen.doubts += _skipped_work()
+    seen.doubts = _unknown_values() + ([] if seen.ran_out else _skipped_work())
     if running.recorder or seen.ran_out or not (folder / fit.OBSERVED).exists():  # not a helper's
         (folder / fit.OBSERVED).write_bytes(msgspec.json.encode(seen))
+
+
+def _unknown_values() -> list[str]:
+    """Where the script's course or shapes depend on values that no kernel computed."""
+    found = []
+    if _places:
+        listed = ", ".join(list(_places)[:3]) + (", …" if len(_places) > 3 else "")
+        found.append(f"the script decides by a GPU's values at {listed}, which read as zero here")
+    if probe.counts()["selections"]:
+        found.append("masks, nonzero or unique select by values, and select nothing here")
+    return found
 
 
 def _skipped_work() -> list[str]:
@@ -156,13 +150,6 @@ def _skipped_work() -> list[str]:
     if stages:
         found.append("only the first stage of the pipeline was run")
     return found
-
-
-def _watch_values() -> None:
-    """Notes where the script's course or shapes depend on values that no kernel computed."""
-    patch(torch.Tensor, "__bool__", _as_branch)
-    for name in ("item", "tolist", "cpu", "__int__", "__index__", "__float__"):
-        patch(torch.Tensor, name, _as_read)
 
 
 def _as_branch(read: Method) -> Method:
@@ -196,14 +183,4 @@ def _in_forward(frame: FrameType) -> bool:
 
 def _note(frame: FrameType) -> None:
     if not _KNOWN.match(frame.f_globals.get("__name__", "")):
-        places[f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"] = None
-
-
-def doubts() -> list[str]:
-    found = []
-    if places:
-        listed = ", ".join(list(places)[:3]) + (", …" if len(places) > 3 else "")
-        found.append(f"the script decides by a GPU's values at {listed}, which read as zero here")
-    if probe.counts()["selections"]:
-        found.append("masks, nonzero or unique select by values, and select nothing here")
-    return found
+        _places[f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"] = None

@@ -1,6 +1,5 @@
 """Records each rank's first batches, gradients and updates."""
 
-import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,10 @@ import torch
 from torch.optim import optimizer as optimizers
 from wrapt import wrap_function_wrapper
 
+from stepscope.launch.folder import write_whole
+from stepscope.launch.hooks import call_before
 from stepscope.live import ranks
+from stepscope.live.devices import cuda
 from stepscope.live.torch_private import compiler, data
 from stepscope.tuning.probes.survey import Surveyor, matmuls_use_tf32
 from stepscope.tuning.records import Parameter, Request, Update
@@ -33,7 +35,7 @@ class UpdateRecorder:
         self._has_autocast = False
         self._names: dict[int, str] = {}
         wrap_function_wrapper(data.LoaderIterator, "__next__", self._fetch)
-        wrap_function_wrapper(torch.optim.Optimizer, "__init__", self._add_hooks)
+        call_before(torch.optim.Optimizer, "__init__", self._add_hooks)
         torch.nn.modules.module.register_module_parameter_registration_hook(self._name)
         enter: Callable[..., Any] = torch.autocast.__enter__
 
@@ -46,14 +48,12 @@ class UpdateRecorder:
         compiler.run_uncompiled(self._fetch, with_callees=True)
         self._hooks: list[object] = []
 
-    def _add_hooks(self, init: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
+    def _add_hooks(self, *_: object, **__: object) -> None:
         """Only now, since `torch.compiler.disable` imports much that an optimizer does anyway."""
-        if not self._hooks:
-            self._hooks = [
-                optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before)),
-                optimizers.register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
-            ]
-        init(*args, **kwargs)
+        self._hooks = self._hooks or [
+            optimizers.register_optimizer_step_pre_hook(torch.compiler.disable(self._before)),
+            optimizers.register_optimizer_step_post_hook(torch.compiler.disable(self._after)),
+        ]
 
     def _name(self, module: torch.nn.Module, name: str, parameter: object) -> None:
         self._names[id(parameter)] = f"{type(module).__name__}.{name}"
@@ -70,7 +70,7 @@ class UpdateRecorder:
         return batch
 
     def _before(self, optimizer: Any, *_: object) -> None:
-        if self._counts[id(optimizer)] >= _UPDATES or _is_capturing():
+        if self._counts[id(optimizer)] >= _UPDATES or cuda.is_capturing_graph():
             return
         self._open[id(optimizer)] = [
             Parameter(
@@ -100,9 +100,7 @@ class UpdateRecorder:
         is_low = has_16_bits or any(map(_may_use_tf32, tensors))
         update = Update(list(self._counts).index(id(optimizer)), parameters, self._batches, is_low)
         name = f"update_{ranks.current_rank() or 0}_{self._counts.total()}.msgpack"
-        partial = self._folder / f"{os.getpid()}.partial"
-        partial.write_bytes(msgspec.msgpack.encode(update))
-        partial.replace(self._folder / name)
+        write_whole(self._folder / name, msgspec.msgpack.encode(update))
         self._batches = []
         self._surveyor.write(tensors, has_16_bits)
 
@@ -110,10 +108,6 @@ class UpdateRecorder:
 def _may_use_tf32(weights: torch.Tensor) -> bool:
     """cuDNN's convolutions do by default."""
     return weights.is_cuda and (weights.dim() > 2 or matmuls_use_tf32())
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _tensors(batch: object) -> Iterator[torch.Tensor]:
