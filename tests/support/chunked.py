@@ -5,8 +5,7 @@ from unittest.mock import patch
 
 import stepscope
 from stepscope.readers import kineto
-from stepscope.readers.kineto.templates import matching
-from stepscope.readers.kineto.text import chunks
+from stepscope.readers.kineto import chunks, matching
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from stepscope.readers import formats, meter_log
 from stepscope.readers.source import Progress
 from stepscope.readers.watchdog_log import Watchdogs
 from stepscope.store.following import other_launches
-from stepscope.store.inputs import Input, Inputs
+from stepscope.store.inputs import Input, InputFiles
 from stepscope.store.workers import pool_for
 from stepscope.trace.hang_schema import Ring, WatchdogLog
 from stepscope.trace.meter_schema import MeterLog
@@ -28,7 +28,7 @@ class _Manifest(msgspec.Struct):
 
 
 def read_state(
-    inputs: Inputs, run: TrainingRun, all_logs: list[MeterLog], executor: Executor | None
+    inputs: InputFiles, run: TrainingRun, all_logs: list[MeterLog], executor: Executor | None
 ) -> RunState:
     """`run` was chosen from `all_logs`."""
     now_ns = time.time_ns()  # before the files that may yet be read, so that no rank looks silent

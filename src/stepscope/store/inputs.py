@@ -35,7 +35,7 @@ class Input(NamedTuple):
 Read = Callable[[Input, Progress | None], Result]
 
 
-class Inputs:
+class InputFiles:
     def __init__(self, paths: Sequence[Path], watcher: Watcher) -> None:
         self.files: list[Input] = []
         self._paths, self._watcher = paths, watcher

@@ -22,7 +22,7 @@ from stepscope.readers import formats, meter_log, snapshot
 from stepscope.readers.source import Progress, Watcher
 from stepscope.store.cache import cache_folder
 from stepscope.store.hangs import read_state
-from stepscope.store.inputs import Input, Inputs
+from stepscope.store.inputs import Input, InputFiles
 from stepscope.store.passes import Passes
 from stepscope.store.spilling import Scratch, Spilled, spill
 from stepscope.store.workers import pool_for
@@ -50,7 +50,7 @@ def read_job(
     steps = compile_pattern(marker, "--marker") if marker else None
     kernels = compile_pattern(communication, "--communication") if communication else None
     sizes = None if layout is None else parse_layout(layout)
-    inputs = Inputs(paths, watcher)
+    inputs = InputFiles(paths, watcher)
     logs = _read_logs(inputs)
     traces = {file.shown_as: file for file in inputs.of(*formats.TRACE_READERS)}
     are_few = len(traces) <= FEW_RANKS
@@ -89,7 +89,7 @@ def _read_snapshot(file: Input, _: Progress | None) -> list[tuple[MemoryUsage, l
     return [of_snapshot(replace(each, source=file.shown_as)) for each in snapshot.read(file.path)]
 
 
-def _read_logs(inputs: Inputs) -> list[MeterLog]:
+def _read_logs(inputs: InputFiles) -> list[MeterLog]:
     """If some are long, they are read side by side, and the steps are kept out of memory."""
     files, scratch = inputs.of(formats.METER_LOG), None
     long = [file.size for file in files if file.size >= LONG_LOG_BYTES]

@@ -17,7 +17,7 @@ from stepscope.common.errors import InputError
 from stepscope.readers.formats import TRACE_READERS
 from stepscope.readers.source import Progress, unpacked_size
 from stepscope.store.cache import Entry, state_of
-from stepscope.store.inputs import Input, Inputs
+from stepscope.store.inputs import Input, InputFiles
 from stepscope.store.workers import is_open, pool_for, run_all
 from stepscope.trace.checks.checking import checked
 from stepscope.trace.rank_trace import RankTrace
@@ -38,7 +38,7 @@ class Passes:
     keeps_central_steps: bool  # which very likely hold the steps that will be chosen
     kept_events: int  # of each file: whole traces, up to so many events
 
-    def windows(self, inputs: Inputs, executor: Executor | None) -> list[Window]:
+    def windows(self, inputs: InputFiles, executor: Executor | None) -> list[Window]:
         """The first pass. What the cache has ready is taken here, sooner than a worker starts."""
         files, spill_file = inputs.of(*TRACE_READERS), SpillFile()
 

@@ -9,7 +9,7 @@ from support.loops import gpu_loop
 from support.written import kinds, write_meter_log
 
 import stepscope
-from stepscope.readers.kineto.text import stream
+from stepscope.readers.kineto import stream
 
 TEXT = json.dumps(gpu_loop(200).document()).encode()
 

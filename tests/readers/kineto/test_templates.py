@@ -12,7 +12,7 @@ from support.written import ALL_REDUCE, kinds, training
 
 import stepscope
 from stepscope.readers import kineto
-from stepscope.readers.kineto.templates import matching
+from stepscope.readers.kineto import matching
 
 TEXT = json.dumps(gpu_loop(40).document()).encode()
 EVENTS = TEXT.count(b'"ph"')

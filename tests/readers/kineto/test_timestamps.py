@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepscope.readers.kineto.builders import SEPARATOR, to_nanoseconds
+from stepscope.readers.kineto.tables import SEPARATOR, to_nanoseconds
 
 
 def read(*texts):

@@ -13,8 +13,8 @@ from xopen import xopen
 
 import stepscope
 from stepscope.readers import kineto, source
-from stepscope.readers.kineto.text import chunks, stream
-from stepscope.readers.kineto.text.repair import repair_value
+from stepscope.readers.kineto import chunks, stream
+from stepscope.readers.kineto.repair import repair_value
 
 DOCUMENT = training().document()
 TEXT = json.dumps(DOCUMENT, indent=2).encode()

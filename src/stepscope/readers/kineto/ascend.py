@@ -48,7 +48,7 @@ def adopt(groups: dict[str, pl.DataFrame], unread: Counter[str]) -> bool:
     )
     groups.update({role: work.filter(role=role) for role in ("kernel", "memcpy")})
     if flows is not None:
-        starts = flows.filter("begins").unique("flow", maintain_order=True)
+        starts = flows.filter(phase="s").unique("flow", maintain_order=True)
         launches = starts.join(work.select("flow", "correlation").unique("flow"), on="flow")
         groups["api"] = launches.with_columns(
             name=pl.lit("LaunchKernel", pl.Categorical), end="start"
@@ -61,6 +61,6 @@ def _with_launches(events: pl.DataFrame, flows: pl.DataFrame | None) -> pl.DataF
     if flows is None:
         return events
     place = ["process", "thread", "start"]
-    ends = flows.filter(~pl.col("begins")).unique(place, maintain_order=True)
+    ends = flows.filter(phase="f").unique(place, maintain_order=True)
     ends = ends.select(*place, "flow", correlation=pl.col("flow").cast(pl.String).rank("dense"))
     return events.join(ends, on=place, how="left", maintain_order="left")

@@ -7,6 +7,7 @@ import msgspec
 import polars as pl
 
 from stepscope.common.errors import InputError
+from stepscope.readers.limits import check_traces
 from stepscope.trace import export_schema
 from stepscope.trace.export_schema import ExportedWindow, WorkLabels
 from stepscope.trace.schema import DEVICE, HOST, MARKS, MEMORY, WAITS, Trace, conform
@@ -17,16 +18,18 @@ _STEPS = dict.fromkeys(export_schema.ExportedStep.__struct_fields__, pl.Int64())
 }
 
 
-def read_captures(source: str, properties: dict[str, object]) -> list[ExportedWindow]:
+def split(whole: Trace, properties: dict[str, object]) -> list[Trace]:
+    """`whole` has the tables of all captures, each with a `process` column."""
+    source = whole.identity.source
     version = properties.get(export_schema.VERSION_KEY, export_schema.VERSION)
     if version != export_schema.VERSION:
         raise InputError(f"{source}: an export in format {version!r}; upgrade stepscope to read it")
     try:
-        return list(
-            msgspec.convert(properties[export_schema.CAPTURES_KEY], _CAPTURES, str_keys=True)
-        )
+        captures = msgspec.convert(properties[export_schema.CAPTURES_KEY], _CAPTURES, str_keys=True)
     except msgspec.ValidationError as error:
         raise _damaged(source, error) from None
+    check_traces(source, len(captures) // 8, len(whole.host))  # a rank may have several
+    return [_trace_of(capture, whole) for capture in captures]
 
 
 def with_labels(source: str, work: pl.DataFrame) -> pl.DataFrame:
@@ -46,8 +49,7 @@ def with_labels(source: str, work: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def to_trace(capture: ExportedWindow, whole: Trace) -> Trace:
-    """`whole` has the tables of all captures, each with a `process` column."""
+def _trace_of(capture: ExportedWindow, whole: Trace) -> Trace:
     host, memory = (t.filter(process=capture.host_pid) for t in (whole.host, whole.memory))
     on_device = pl.col("process").eq_missing(capture.device_pid)
 

@@ -4,8 +4,7 @@ from collections import Counter
 from operator import attrgetter
 from typing import NamedTuple
 
-from stepscope.readers.kineto.batches import Batch, Values
-from stepscope.readers.kineto.events import Event
+from stepscope.readers.kineto.events import Batch, Event, Values
 
 UNCATEGORISED, NPU_FLOWS = "uncategorised", "npu_flows"
 BRACKETS = "brackets"  # every event that begins or ends a span
@@ -95,7 +94,7 @@ def _columns(group: str, events: Batch) -> dict[str, Values]:
     if group == "wait":
         return columns | numbers("correlation", "stream", "on_stream", "on_correlation")
     if group == NPU_FLOWS:
-        return columns | {"flow": events.texts("id"), "begins": events.each(lambda e: e.ph == "s")}
+        return columns | {"flow": events.texts("id"), "phase": events.texts("ph")}
     columns["name"] = events.texts("name")
     if group == BRACKETS:
         return columns | {"group": events.each(_begun)}

@@ -10,10 +10,9 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from stepscope.common.errors import InputError
-from stepscope.readers.kineto.batches import Decoded
-from stepscope.readers.kineto.events import Args, Event
+from stepscope.readers.kineto.events import Args, Decoded, Event
 from stepscope.readers.kineto.groups import grouped
-from stepscope.readers.kineto.tables import Parsed, Tables
+from stepscope.readers.kineto.tables import Document
 from stepscope.readers.limits import check_traces
 from stepscope.readers.protos import Layout, Message, decode, message_class, whole_bytes
 from stepscope.readers.source import Source
@@ -74,7 +73,7 @@ _ARGS = msgspec.json.Decoder(Args)
 _BATCH_EVENTS = 2000
 
 
-def parse(source: Source) -> list[Parsed]:
+def parse(source: Source) -> list[Document]:
     """A document for each clock snapshot, with which torch begins a file."""
     try:
         trace = message_class(_LAYOUT, "Trace").FromString(memoryview(whole_bytes(source)))
@@ -83,14 +82,14 @@ def parse(source: Source) -> list[Parsed]:
         documents = []
         for number, own in groupby(packets, lambda _: next(numbers)):
             check_traces(source.path, number)
-            documents.append(_Document().parse(own))
+            documents.append(_Declarations().parse(own))
     except (DecodeError, LookupError, ValueError, RecursionError):
         cause = "is cut short, damaged, or not as torch wrote it; copy it again in binary mode"
         raise InputError(f"{source.path}: {cause}") from None
     return documents
 
 
-class _Document:
+class _Declarations:
     """Holds what earlier packets declared, for the later ones that refer to it."""
 
     def __init__(self) -> None:
@@ -101,24 +100,17 @@ class _Document:
         self._categories: dict[int, str] = {}
         self._stages_and_queues: dict[int, str] = {}
 
-    def parse(self, packets: Iterable[Message]) -> Parsed:
-        tables, events = Tables(), self._events(packets)
+    def parse(self, packets: Iterable[Message]) -> Document:
+        document, events = Document(), self._events(packets)
         while batch := list(islice(events, _BATCH_EVENTS)):
-            tables.add(grouped(Decoded(batch)))
-        groups = tables.finish()
-        tables.counts["quoted"] = 0  # all that is said of device work is text in this format
-        tables.counts["anonymous"] = not self._properties
-        return Parsed(
-            groups=groups,
-            counts=tables.counts,
-            unread=tables.unread,
-            labels=tables.labels,
-            properties={"schemaVersion": 1, "baseTimeNanoseconds": self._base_ns}
-            | self._properties,
-            events_ended=True,
-            whole=True,
-            damage=None,
-        )
+            document.add(grouped(Decoded(batch)))
+        document.flush()
+        document.counts["quoted"] = 0  # all that is said of device work is text in this format
+        document.counts["anonymous"] = not self._properties
+        document.properties = {"schemaVersion": 1, "baseTimeNanoseconds": self._base_ns}
+        document.properties |= self._properties
+        document.events_ended = document.whole = True
+        return document
 
     def _events(self, packets: Iterable[Message]) -> Iterator[Event]:
         """torch writes a kind's beginnings, then their ends in the same order, not by time."""
@@ -163,9 +155,7 @@ class _Document:
 
     def _work(self, work: Message, time: int) -> Event:
         stage, queue = self._stages_and_queues[work.stage], self._stages_and_queues[work.queue]
-        stream = int(
-            queue[1:20].partition("]")[0]
-        )  # of "[07] stream 7", or of a graph's named lane
+        stream = int(queue[1:20].partition("]")[0])  # as in "[07] stream 7"
         args = {name: decode(arg.text) for arg in work.args if (name := _READ_ARGS.get(arg.name))}
         event = self._event(time, args, pid=work.gpu, tid=stream, dur=work.duration / 1000)
         event.cat = _CATEGORIES.get(stage, stage)

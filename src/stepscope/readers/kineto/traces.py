@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +11,10 @@ import polars as pl
 from stepscope.common import markers
 from stepscope.common.errors import ForeignFileError, InputError, Notice
 from stepscope.common.text import plural
-from stepscope.readers.kineto import ascend, exports, mending
+from stepscope.readers.kineto import ascend, exports, mending, ranks
 from stepscope.readers.kineto.groups import DEVICE_GROUPS, HOST_GROUPS
-from stepscope.readers.kineto.mending import close_spans
-from stepscope.readers.kineto.merged import split_processes
-from stepscope.readers.kineto.properties import ListedDevice, Properties
-from stepscope.readers.kineto.tables import Parsed, parse
-from stepscope.readers.kineto.text.stream import BOM
+from stepscope.readers.kineto.tables import Document
 from stepscope.readers.limits import check_traces
-from stepscope.readers.source import Progress, Source
 from stepscope.trace.columns import named, of_kind
 from stepscope.trace.export_schema import CAPTURES_KEY
 from stepscope.trace.schema import (
@@ -28,19 +22,12 @@ from stepscope.trace.schema import (
     HOST,
     MEMORY,
     WAITS,
-    Identity,
     Schema,
     Trace,
     conform,
     stack_columns,
 )
 
-_OPENING = re.compile(rb'(?:%s)?\s*(?:\{\s*"|\[\s*\{\s*")' % BOM)
-# Of all Perfetto traces, torch's begin by setting two clocks to the first packet's own time.
-_TORCHS_FIRST_PACKET = re.compile(
-    rb"\n.{1,4}@([\x80-\xff]{0,9}[\0-\x7f])P\x012.{1,4}\n.{1,4}\x08\x06\x10\1\n.{1,4}\x08\x01\x10\1",
-    re.S,
-)
 _OPERATOR_2021 = re.compile(r"::|Backward\d*$|^(detach_?|record_param_comms)$")
 _OWN_RANGE = re.compile(rf"^({re.escape(markers.PREFIX)}|ProfilerStep#|Optimizer\.|enumerate\()")
 _ROCM_COPY = re.compile(r"^(__amd_rocclr_(copy|fill)Buffer|MEMORY_COPY_)")
@@ -73,89 +60,67 @@ _PROBLEMS = {
 }
 
 
-def recognises(path: Path, head: bytes) -> bool:
-    if opening := _OPENING.match(head):
-        return b"[" not in opening[0] or b'"ph"' in head
-    return bool(_TORCHS_FIRST_PACKET.match(head))
-
-
-def read(path: Path, progress: Progress | None = None) -> list[Trace]:
-    documents = _parse(path, progress)
+def traces_of(source: str, documents: list[Document]) -> list[Trace]:
     if len(documents) == 1:
-        return _read_document(str(path), documents[0])
+        return _read_document(source, documents[0])
     message = f"holds {len(documents)} traces one after the other; each was read as a file"
-    traces, notices = [], [Notice("concatenated", str(path), len(documents), message)]
+    traces, notices = [], [Notice("concatenated", source, len(documents), message)]
     for document in documents:
         try:
-            traces += _read_document(str(path), document)
+            traces += _read_document(source, document)
         except InputError as error:
             if not traces and document is documents[-1]:
                 raise
-            cause = str(error).removeprefix(f"{path}: ")
-            notices.append(Notice("unreadable", str(path), 1, f"left out one of them: {cause}"))
+            cause = str(error).removeprefix(f"{source}: ")
+            notices.append(Notice("unreadable", source, 1, f"left out one of them: {cause}"))
     return _with_notices(traces, notices)
 
 
-def _parse(path: Path, progress: Progress | None) -> list[Parsed]:
-    if not _TORCHS_FIRST_PACKET.match(Source(path).head()):
-        return parse(path, progress)
-    from stepscope.readers.kineto import packets  # protobuf is slow to import
-
-    return packets.parse(Source(path, progress))
-
-
-def _read_document(source: str, parsed: Parsed) -> list[Trace]:
-    groups, counts = parsed.groups, parsed.counts
-    properties = Properties.of(source, parsed.properties)
-    if CAPTURES_KEY in parsed.properties:
-        if parsed.damage or not parsed.whole:  # its list of steps would outlast their events
+def _read_document(source: str, document: Document) -> list[Trace]:
+    counts, devices = document.counts, ranks.listed_devices(document.properties)
+    is_cut = document.damage or not document.whole
+    if CAPTURES_KEY in document.properties:
+        if is_cut:  # its list of steps would outlast their events
             raise InputError(f"{source}: a stepscope export that is cut short; copy it again")
         # Its events were mended when they were first read, and it says whose they are.
-        captures = exports.read_captures(source, parsed.properties)
-        whole = _whole(properties.identity, groups, counts)
-        check_traces(source, len(captures) // 8, len(whole.host))  # a rank may have several
-        traces = [exports.to_trace(capture, whole) for capture in captures]
+        traces = exports.split(_whole(source, document), document.properties)
         return _with_notices(traces, _notices(source, counts))
-    close_spans(groups, counts)
-    if ascend.adopt(groups, parsed.unread):
-        properties = replace(properties, devices=[ListedDevice(0, ascend.DEVICE_NAME, None)])
+    mending.close_spans(document.groups, counts)
+    if ascend.adopt(document.groups, document.unread):
+        devices = [{"name": ascend.DEVICE_NAME}]
         counts["quoted"] = 0  # that is how its writer keeps every digit of a time
-    whole = _whole(properties.identity, groups, counts)
+    whole = _whole(source, document)
     whole = replace(whole, host=mending.restore_paths(whole.host, counts))
     whole = replace(whole, device=mending.drop_unstamped(whole.device, whole.host, counts))
     if whole.host.is_empty() and whole.device.is_empty():
-        raise _refusal(source, parsed)
+        raise _refusal(source, document)
     whole = _from_zero(whole)
     for table in (whole.host, whole.device):
         if table["process"].min() != table["process"].max():
             check_traces(source, table["process"].n_unique(), len(table))
+    if whole.device.is_empty():
+        counts["counters"] = document.unread.pop(_COUNTERS, 0)
+    # Had CUPTI started, there would be at least the profiler's own wait for the device.
+    lacks_cupti = markers.DEVICE_KEY in document.properties and not of_kind(whole.host, "api").any()
+    # Device events come last, so a cut can take them all and leave no sign but the list.
+    is_lost = (counts["counters"] or lacks_cupti) if document.events_ended else devices
     traces = [
-        trace
-        for process in split_processes(whole, parsed.labels, counts)
-        for trace in _split_devices(process, properties, counts)
+        replace(trace, cut_short=not document.events_ended, device_lost=bool(is_lost))
+        for process in ranks.split_processes(whole, document.labels, counts)
+        for trace in ranks.split_devices(process, devices, counts)
     ]
-    if parsed.unread[_COUNTERS] and whole.device.is_empty():
-        counts["counters"] = parsed.unread.pop(_COUNTERS)
-        traces = [replace(trace, device_lost=True) for trace in traces]
-    if markers.DEVICE_KEY in parsed.properties and not of_kind(whole.host, "api").any():
-        # Had CUPTI started, there would be at least the profiler's own wait for the device.
-        traces = [replace(trace, device_lost=True) for trace in traces]
-    notices = _notices(source, counts) + _unread_notices(source, +parsed.unread)
-    if parsed.damage or not parsed.whole:
-        cause = parsed.damage or "its JSON is cut short"
+    notices = _notices(source, counts) + _unread_notices(source, +document.unread)
+    if is_cut:
+        cause = document.damage or "its JSON is cut short"
         message = f"{cause}, as when a job is killed; only complete steps are reported"
         notices.append(Notice("truncated", source, 1, message))
-    if not parsed.events_ended:
-        # Device events come last, so a cut can take them all and leave no sign but this.
-        has_gpu = bool(properties.devices)
-        traces = [replace(trace, cut_short=True, device_lost=has_gpu) for trace in traces]
     return _with_notices(traces, notices)
 
 
-def _refusal(source: str, parsed: Parsed) -> InputError:
-    if not parsed.events_ended:
+def _refusal(source: str, document: Document) -> InputError:
+    if not document.events_ended:
         return InputError(f"{source}: cut short before its first complete event")
-    if "schemaVersion" in parsed.properties:
+    if "schemaVersion" in document.properties:
         return InputError(f"{source}: a PyTorch trace with no events; was the profiler active?")
     # In a folder, a file that is named as a profiler's is missed if it is skipped in silence.
     return (InputError if ".trace.json" in Path(source).name else ForeignFileError)(
@@ -185,20 +150,17 @@ def _unread_notices(source: str, unread: Counter[str]) -> list[Notice]:
     return [Notice("unread_events", source, unread.total(), message)] if unread else []
 
 
-def _whole(identity: Identity, groups: dict[str, pl.DataFrame], counts: Counter[str]) -> Trace:
+def _whole(source: str, document: Document) -> Trace:
     """The events of all processes and devices. Each table has a `process` column."""
+    groups = document.groups
+    host = [_host_columns(group, groups.pop(group)) for group in HOST_GROUPS if group in groups]
     return Trace(
-        identity=identity,
-        host=_host_table(groups),
-        device=_device_table(groups, identity.source),
+        identity=ranks.identity_of(source, document.properties),
+        host=stack_columns(host, {**HOST, **_PROCESS}),
+        device=_device_table(groups, source),
         waits=_wait_table(groups.get("wait")),
-        memory=_memory_table(groups.get("memory"), counts),
+        memory=_memory_table(groups.get("memory"), document.counts),
     )
-
-
-def _host_table(groups: dict[str, pl.DataFrame]) -> pl.DataFrame:
-    parts = [_host_columns(group, groups.pop(group)) for group in HOST_GROUPS if group in groups]
-    return stack_columns(parts, {**HOST, **_PROCESS})
 
 
 def _host_columns(group: str, events: pl.DataFrame) -> dict[str, pl.Series]:
@@ -244,38 +206,6 @@ def _from_zero(whole: Trace) -> Trace:
         device=whole.device.with_columns(spans),
         memory=whole.memory.with_columns(pl.col("time") - first),
     )
-
-
-def _split_devices(process: Trace, properties: Properties, counts: Counter[str]) -> Iterator[Trace]:
-    """A trace a device. They share the host events."""
-    host, memory = process.host, process.memory
-    pid = _most_common(host["process"])
-    identity = replace(process.identity, process=pid if isinstance(pid, int) else None)
-    device = mending.clip_overruns(process.device, host, counts)
-    if device.is_empty():
-        yield Trace(identity=identity, host=host.drop("process"), memory=conform(memory, MEMORY))
-        return
-    busy = device.group_by("process").agg(ns=(pl.col("end") - pl.col("start")).sum())
-    busiest = busy.sort("ns", "process", descending=[True, False])["process"][0]
-    for index in busy["process"].sort():
-        own_host, own_memory = host, memory
-        if len(busy) > 1:
-            others = device.filter(pl.col("process") != index)["correlation"].implode()
-            own_host = host.filter(~pl.col("correlation").is_in(others).fill_null(False))
-            own_memory = memory.filter(pl.col("device_id").eq_missing(index) | ~pl.col("on_device"))
-        ranked = identity if index == busiest else replace(identity, rank=None)
-        yield Trace(
-            identity=properties.on_device(ranked, index),
-            host=own_host.drop("process"),
-            device=(device if len(busy) == 1 else device.filter(process=index)).drop("process"),
-            waits=conform(process.waits.filter(process=index), WAITS),
-            memory=conform(own_memory, MEMORY),
-            shares_host=len(busy) > 1,
-        )
-
-
-def _most_common(ids: pl.Series) -> object:
-    return ids.min() if ids.min() == ids.max() else ids.mode().min()
 
 
 def _memory_table(frame: pl.DataFrame | None, counts: Counter[str]) -> pl.DataFrame:

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.readers.kineto.groups import Grouped, grouped
-from stepscope.readers.kineto.templates.matched import Matched, UndecodableError
-from stepscope.readers.kineto.templates.matching import Matcher
-from stepscope.readers.kineto.templates.slices import MARGIN, Bytes
+from stepscope.readers.kineto.matching import Matched, Matcher, UndecodableError
+from stepscope.readers.kineto.slices import MARGIN, Bytes
 from stepscope.readers.source import BLOCK_BYTES, Source
 
 CHUNK_BYTES = 16 << 20  # large, since each call of NumPy passes the interpreter to another thread

@@ -1,23 +1,111 @@
-"""Splits a trace into which a tool has merged the traces of several processes."""
+"""Tells whose a trace's events are: by its top-level keys, and by their processes and devices.
+
+Any of the keys may be absent, or hold anything.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import polars as pl
 
 from stepscope.common.errors import InputError
+from stepscope.readers.kineto.mending import clip_overruns
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import named, of_kind
-from stepscope.trace.schema import Trace
+from stepscope.trace.schema import MEMORY, WAITS, Identity, ProcessGroup, Trace, conform
 
+Keys = dict[str, object]
 _LABELLED = re.compile(r"(.*?)(\d{1,18})")  # a tool's label before the id, as in "[TP03] 4242"
 _PROFILER_STEP = re.compile(r"^ProfilerStep#\d+$")
 
 
+def identity_of(source: str, keys: Keys) -> Identity:
+    """With no process and no device."""
+    distributed = next(iter(_objects([keys.get("distributedInfo")])), {})
+    rank, groups = _integer(distributed.get("rank")), _objects(distributed.get("pg_config"))
+    sizes = {_integer(group.get("pg_size")) for group in groups}
+    return Identity(
+        source=source,
+        rank=rank if rank is None or rank >= 0 else None,
+        world_size=_integer(distributed.get("world_size")),
+        group_size=sizes.pop() if len(sizes) == 1 else None,
+        groups=tuple(filter(None, map(_group, groups))),
+        host_name=_text(keys.get("host_name")),
+        origin_ns=_integer(keys.get("baseTimeNanoseconds")) or 0,
+    )
+
+
+def listed_devices(keys: Keys) -> list[Keys]:
+    return _objects(keys.get("deviceProperties") or keys.get("computeProperties"))
+
+
+def _group(entry: Keys) -> ProcessGroup | None:
+    listed, description = entry.get("ranks"), _text(entry.get("pg_desc")) or ""
+    if description == "default_pg" or not isinstance(listed, list):
+        return None
+    ranks = [rank for rank in map(_integer, listed) if rank is not None and rank >= 0]
+    is_whole = 1 < len(set(ranks)) == len(listed)
+    return ProcessGroup(str(entry.get("pg_name")), description, tuple(ranks)) if is_whole else None
+
+
+def _objects(value: object) -> list[Keys]:
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+
+
+def _integer(value: object) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"-?\d{1,19}", value):
+        value = int(value)
+    return value if isinstance(value, int) and abs(value) < 1 << 62 else None
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def split_devices(process: Trace, listed: list[Keys], counts: Counter[str]) -> Iterator[Trace]:
+    """A trace a device. They share the host events."""
+    host, memory = process.host, process.memory
+    pids = host["process"]
+    pid = pids.min() if pids.min() == pids.max() else pids.mode().min()
+    identity = replace(process.identity, process=pid if isinstance(pid, int) else None)
+    device = clip_overruns(process.device, host, counts)
+    if device.is_empty():
+        yield Trace(identity=identity, host=host.drop("process"), memory=conform(memory, MEMORY))
+        return
+    busy = device.group_by("process").agg(ns=(pl.col("end") - pl.col("start")).sum())
+    busiest = busy.sort("ns", "process", descending=[True, False])["process"][0]
+    for index in busy["process"].sort():
+        own_host, own_memory = host, memory
+        if len(busy) > 1:
+            others = device.filter(pl.col("process") != index)["correlation"].implode()
+            own_host = host.filter(~pl.col("correlation").is_in(others).fill_null(False))
+            own_memory = memory.filter(pl.col("device_id").eq_missing(index) | ~pl.col("on_device"))
+        ranked = identity if index == busiest else replace(identity, rank=None)
+        yield Trace(
+            identity=_on_device(ranked, index, listed),
+            host=own_host.drop("process"),
+            device=(device if len(busy) == 1 else device.filter(process=index)).drop("process"),
+            waits=conform(process.waits.filter(process=index), WAITS),
+            memory=conform(own_memory, MEMORY),
+            shares_host=len(busy) > 1,
+        )
+
+
+def _on_device(identity: Identity, index: int, listed: list[Keys]) -> Identity:
+    # ROCm's device ids need not index the list, but a node's devices are nearly always alike.
+    alike = listed[0] if len({_text(each.get("name")) for each in listed}) == 1 else {}
+    device = next((each for each in listed if _integer(each.get("id")) == index), alike)
+    name, memory = _text(device.get("name")), _integer(device.get("totalGlobalMem"))
+    return replace(identity, device_index=index, device=name, device_memory_bytes=memory)
+
+
 def split_processes(whole: Trace, labels: Mapping[int, str], counts: Counter[str]) -> list[Trace]:
-    """Every table has a `process` column; `labels` has the text of ids that are no numbers."""
+    """A trace a process, if a tool has merged several into the file.
+
+    Every table has a `process` column; `labels` has the text of ids that are no numbers.
+    """
     processes = _host_processes(whole.host)
     if len(processes) < 2:
         if _repeats_itself(whole.host):

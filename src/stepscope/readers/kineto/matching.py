@@ -1,6 +1,10 @@
-"""A batch of events that are still text, each known by its template."""
+"""Reads a stretch of a large trace without making an object for each event.
 
-from collections.abc import Callable, Iterable
+Most events differ from an earlier one in their digits alone. So the JSON decoder sees one example
+of each such template, which shows that all its events are valid, and where their fields stand.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -12,21 +16,17 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from stepscope.readers.kineto.batches import Coded, Values, as_texts
-from stepscope.readers.kineto.builders import SEPARATOR, to_nanoseconds
-from stepscope.readers.kineto.events import NO_NUMBER, UNDECODABLE, Event
-from stepscope.readers.kineto.templates import slices
-from stepscope.readers.kineto.templates.template import (
-    ABSENT,
-    CONSTANT,
-    FIELDS,
-    NEGATIVE,
-    NUMBER,
-    OTHER,
-)
-from stepscope.readers.kineto.text.repair import valid_string
+from stepscope.readers.kineto import slices, templates
+from stepscope.readers.kineto.events import NO_NUMBER, UNDECODABLE, Coded, Event, Values, as_texts
+from stepscope.readers.kineto.repair import valid_string
+from stepscope.readers.kineto.slices import MARGIN, WORD, Bytes
+from stepscope.readers.kineto.tables import SEPARATOR, to_nanoseconds
+from stepscope.readers.kineto.templates import ABSENT, CONSTANT, NEGATIVE, NUMBER, OTHER, Template
 from stepscope.trace.intervals import Ints
 
+MOST_TEMPLATES = 50_000  # real traces have a few thousand; past this, they save no time
+FEWEST_EVENTS = 6  # of a template in one chunk, for it to be worth learning
+_NINES = np.full(1 << 14, 9, np.uint8)  # NumPy is several times slower with a scalar
 _SCALE = 10**slices.MOST_DECIMALS
 _EXACT_WHOLE = 15 - slices.MOST_DECIMALS  # digits, in a float
 _MOST_MICROSECONDS = (1 << 63) // 1000 - 1
@@ -39,7 +39,9 @@ class UndecodableError(Exception):
 
 @dataclass(frozen=True)
 class Matched:
-    text: slices.Bytes
+    """A batch of events that are still text, each known by its template."""
+
+    text: Bytes
     starts: Ints  # of each event in the text
     codes: Ints  # of each event's template
     examples: list[Event]  # by template
@@ -120,7 +122,7 @@ class Matched:
         return np.where(is_constant.take(self.codes), by_template.take(self.codes), numbers)
 
     def _places(self, field: str) -> NDArray[Any]:
-        return self.places[:, FIELDS[field]]
+        return self.places[:, templates.FIELDS[field]]
 
     def _numbers(self, places: NDArray[Any]) -> tuple[Ints, Ints | None]:
         points = self.starts + places["point"].astype(np.int64).take(self.codes)
@@ -159,3 +161,60 @@ def _decoded(values: list[bytes], as_raw: bool) -> list[Any]:
         return decode((v.startswith(b'"') and valid_string(v[1:-1])) or v for v in values)
     except UNDECODABLE:
         raise UndecodableError from None
+
+
+class Matcher:
+    """Learns one file's templates as it meets them."""
+
+    def __init__(self) -> None:
+        self._templates: dict[int, Template | None] = {}
+        self._scratch = np.empty(0, np.uint8)
+
+    def match(self, text: Bytes) -> Matched | None:
+        """None unless all between the margins is events, each after a comma."""
+        comma = templates.COMMA.match(text[MARGIN:-MARGIN].data)
+        if not comma or len(self._templates) > MOST_TEMPLATES:
+            return None
+        if len(self._scratch) < len(text) + len(_NINES):
+            self._scratch = np.empty(3 * len(text) + len(_NINES), np.uint8)
+        bounds = self._bounds(text, comma[0])
+        found, codes = self._templates_of(text, bounds)
+        if len(valid := list(filter(None, found))) < len(found):
+            return None
+        examples, places, faults = zip(*valid, strict=True)
+        by_field = np.frombuffer(b"".join(places), templates.PLACE).reshape(len(valid), -1)
+        repaired = int(np.take(faults, codes).sum()) if any(faults) else 0
+        return Matched(text, bounds[:-1], codes, list(examples), by_field, repaired)
+
+    def _templates_of(self, text: Bytes, bounds: Ints) -> tuple[list[Template | None], Ints]:
+        """The distinct ones, and the place of each event's among them."""
+        masked = np.subtract(text, ord("0"), out=self._scratch[: len(text)])
+        lines = self._scratch[: len(text) + -len(text) % len(_NINES)].reshape(-1, len(_NINES))
+        np.maximum(lines, _NINES, out=lines)  # all digits alike
+        hashes = slices.hashes(masked, bounds)
+        rows, codes = slices.factorised(hashes)
+        is_new = np.array([key not in self._templates for key in hashes[rows].tolist()])
+        is_rare = is_new & (np.bincount(codes) < FEWEST_EVENTS)
+
+        def events(rows: Ints) -> Iterator[bytes]:
+            edges = map(slice, bounds[rows].tolist(), bounds[rows + 1].tolist())
+            return map(bytes, map(text.data.__getitem__, edges))
+
+        learnt = rows[is_new & ~is_rare]
+        for key, event in zip(hashes[learnt].tolist(), events(learnt), strict=True):
+            self._templates[key] = templates.template_of(event)
+        usual = [self._templates[key] for key in hashes[rows[~is_rare]].tolist()]
+        singles = np.flatnonzero(is_rare.take(codes))
+        codes = (np.cumsum(~is_rare) - 1).take(codes)
+        codes[singles] = len(usual) + np.arange(len(singles))
+        return [*usual, *map(templates.single_event, events(singles))], codes
+
+    def _bounds(self, text: Bytes, comma: bytes) -> Ints:
+        """Wherever the first comma recurs between braces. A wrong guess fails to decode."""
+        inside = text[MARGIN:-MARGIN]
+        is_brace = np.equal(inside, ord("{"), out=self._scratch[: len(inside)].view(bool))
+        ends = np.flatnonzero(is_brace)[1:] + (MARGIN - len(comma))
+        gap = (b"}" + comma + b"{")[:WORD]
+        found = slices.words(text, ends - 1)[:, 0] & np.uint64((1 << 8 * len(gap)) - 1)
+        inner = ends[found == int.from_bytes(gap, "little")]
+        return np.hstack([MARGIN, inner, len(text) - MARGIN])

@@ -11,8 +11,8 @@ from msgspec import Raw, Struct
 
 from stepscope.readers.kineto.events import UNDECODABLE, Args, Event
 from stepscope.readers.kineto.groups import FLOW_PHASES
-from stepscope.readers.kineto.templates.slices import MOST_DECIMALS, MOST_WHOLE
-from stepscope.readers.kineto.text.repair import Splice, repair_common_faults
+from stepscope.readers.kineto.repair import Splice, repair_common_faults
+from stepscope.readers.kineto.slices import MOST_DECIMALS, MOST_WHOLE
 
 COMMA = re.compile(rb"\s*,\s*(?=\{)")  # before an event
 # The forms of a value. A constant is the example's; a number has no exponent and few enough digits.

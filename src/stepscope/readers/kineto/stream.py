@@ -1,22 +1,23 @@
-"""Cuts a Chrome trace of any size and layout into batches of events."""
+"""Parses a Chrome trace of any size and layout, a batch of events at a time."""
 
 import re
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
 
 from stepscope.common.errors import ForeignFileError, InputError
-from stepscope.readers.kineto.batches import Decoded
-from stepscope.readers.kineto.events import UNDECODABLE, Event
+from stepscope.readers.kineto.chunks import BOUNDARY, Chunks, last_boundary
+from stepscope.readers.kineto.events import UNDECODABLE, Decoded, Event
 from stepscope.readers.kineto.groups import Grouped, grouped
-from stepscope.readers.kineto.text.chunks import BOUNDARY, Chunks, last_boundary
-from stepscope.readers.kineto.text.repair import (
+from stepscope.readers.kineto.repair import (
     MAX_DEPTH,
     UnfinishedError,
     repair_common_faults,
     repair_value,
 )
+from stepscope.readers.kineto.tables import Document
+from stepscope.readers.limits import check_traces
 from stepscope.readers.source import BLOCK_BYTES, Source
 
 MAX_EVENT_BYTES = 64 << 20  # also of what stands before and after the events
@@ -41,42 +42,43 @@ _decode_events = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-class EventStream:
-    """Iterates over a document's batches of events. Afterwards the attributes describe the rest."""
+def parse(source: Source) -> list[Document]:
+    documents = []
+    with ThreadPoolExecutor(1) as reading, ThreadPoolExecutor(1) as matching:
+        stream = _EventStream(source, Chunks(source, reading, matching))
+        while stream.has_next_document:
+            try:
+                documents.append(stream.read_document())
+            except RecursionError:
+                problem = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
+                raise InputError(f"{source.path}: {problem}") from None
+            finally:
+                source.refuse_if_corrupt()
+            check_traces(source.path, len(documents))
+    documents[-1].damage = source.damage
+    return documents
 
+
+class _EventStream:
     def __init__(self, source: Source, chunks: Chunks) -> None:
-        self._source = source
-        self._path = source.path
-        self._chunks = chunks
+        self._source, self._path, self._chunks = source, source.path, chunks
         self._text = b""
         self.has_next_document = True
-        self.next_document()
 
-    def next_document(self) -> bool:
-        self.properties: dict[str, object] = {}  # the top-level keys beside the events
-        self.repaired = self.skipped = self._read = 0
-        self.events_ended = False  # the array's closing bracket was reached
-        self.whole = False  # and so was the end of the document
-        return self.has_next_document
-
-    def __iter__(self) -> Iterator[Grouped]:
-        try:
-            head = self._read_head()
-            more = True
-            while more and not self.events_ended:
-                if not (batch := self._take_chunk()):
-                    more = self._read_more()
-                    events = self._quick_batch() if more else self._careful_batch(final=True)
-                    batch = grouped(Decoded(events))
-                self._read += batch.size
-                self.repaired += batch.repaired
-                yield batch
-            self._read_properties(head, self._read_tail())
-        except RecursionError:
-            problem = f"its JSON is nested past the limit of {MAX_DEPTH} levels"
-            raise InputError(f"{self._path}: {problem}") from None
-        finally:
-            self._source.refuse_if_corrupt()
+    def read_document(self) -> Document:
+        self._document, self._read = Document(), 0
+        self._counts = self._document.counts
+        head, more = self._read_head(), True
+        while more and not self._document.events_ended:
+            if not (batch := self._take_chunk()):
+                more = self._read_more()
+                events = self._quick_batch() if more else self._careful_batch(final=True)
+                batch = grouped(Decoded(events))
+            self._read += batch.size
+            self._document.add(batch)
+        self._document.flush()
+        _add_properties(self._document, head, self._read_tail())
+        return self._document
 
     def _read_more(self) -> bool:
         """Doubles what is buffered, so that one huge value is not scanned over and over."""
@@ -112,7 +114,7 @@ class EventStream:
         """What follows the events, up to the next document if there is one."""
         more = True
         while True:
-            rest = self._text if self.events_ended else b""
+            rest = self._text if self._document.events_ended else b""
             gap = _NEXT_DOCUMENT.search(rest)
             self.has_next_document = gap is not None and bool(
                 _BARE_ARRAY.match(rest, gap.end()) or _EVENTS_KEY.search(rest, gap.end())
@@ -149,7 +151,7 @@ class EventStream:
                 events = _decode_events(batch)
             except UNDECODABLE:
                 return None
-            self.repaired += len(edits)
+            self._counts["repaired"] += len(edits)
         self._text = self._text[end:]
         return events
 
@@ -159,8 +161,8 @@ class EventStream:
         events: list[Event] = []
         while (start := self._skip(position)) < len(text):
             if text[start] == ord("]"):
-                self.repaired += b"," in text[position:start]
-                self.events_ended, position = True, start + 1
+                self._counts["repaired"] += b"," in text[position:start]
+                self._document.events_ended, position = True, start + 1
                 break
             boundary = BOUNDARY.search(text, start)
             if boundary is None and not final:
@@ -205,13 +207,15 @@ class EventStream:
             return self._give_up(start + size)
         events.append(event)
         if not is_valid:
-            self.repaired += 1
-            self.skipped += max(text.count(b'"ph"', 0, size) - 1, 0)  # those that it ran on over
+            self._counts["repaired"] += 1
+            self._counts["skipped"] += max(
+                text.count(b'"ph"', 0, size) - 1, 0
+            )  # those that it ran on over
         return start + size
 
     def _give_up(self, end: int) -> int:
-        self.skipped += 1
-        if self.skipped > _MOST_SKIPPED + self._read // 1000:
+        self._counts["skipped"] += 1
+        if self._counts["skipped"] > _MOST_SKIPPED + self._read // 1000:
             raise InputError(f"{self._path}: is too damaged to read; copy or record it again")
         return end
 
@@ -220,25 +224,25 @@ class EventStream:
         assert separator
         return separator.end()
 
-    def _read_properties(self, head: bytes | None, tail: bytes) -> None:
-        if head is None:
-            self.whole = self.events_ended
-            return
-        tail = tail if self.events_ended else b"}"
-        self.whole = self.events_ended and tail.rstrip().endswith(b"}")
-        document = head + b"]" + tail
-        if _is_json(document) and isinstance(found := msgspec.json.decode(document), dict):
-            self.properties = found
-            return
-        # `add_metadata_json` writes any text that it is given, so pick out the keys that matter.
-        self.repaired += self.whole or not self.events_ended
-        for key in _PROPERTIES:
-            if opening := re.search(rb'"%s"\s*:' % key.encode(), document):
-                try:
-                    value = repair_value(document, opening.end())[0]
-                    self.properties[key] = msgspec.json.decode(value)
-                except (UnfinishedError, msgspec.DecodeError):
-                    self.skipped += 1
+
+def _add_properties(document: Document, head: bytes | None, tail: bytes) -> None:
+    """Reads the top-level keys from the text before and after the events."""
+    ended = document.events_ended
+    document.whole = ended and (head is None or tail.rstrip().endswith(b"}"))
+    if head is None:
+        return
+    text = head + b"]" + (tail if ended else b"}")
+    if _is_json(text) and isinstance(found := msgspec.json.decode(text), dict):
+        document.properties = found
+        return
+    # `add_metadata_json` writes any text that it is given, so pick out the keys that matter.
+    document.counts["repaired"] += document.whole or not ended
+    for key in _PROPERTIES:
+        if opening := re.search(rb'"%s"\s*:' % key.encode(), text):
+            try:
+                document.properties[key] = msgspec.json.decode(repair_value(text, opening.end())[0])
+            except (UnfinishedError, msgspec.DecodeError):
+                document.counts["skipped"] += 1
 
 
 def _is_json(text: bytes) -> bool:

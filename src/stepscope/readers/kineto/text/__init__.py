@@ -1,1 +1,0 @@
-"""From the text of a Chrome trace to decoded events."""
