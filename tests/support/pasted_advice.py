@@ -4,7 +4,6 @@ import ast
 import re
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from stepscope.analysis.findings import kinds
 from stepscope.analysis.findings.kinds import communication, compute_work, data, host, stalls
@@ -35,8 +34,8 @@ def _composed():
     yield host._for_python(Setup())
     yield stalls._for_allocator("cudaFree", 1)
     for workers in (None, 0, 2):
-        with patch.object(Loader, "of", return_value=Loader(workers, bool(workers), 90, 10, 0, 0)):
-            yield data.for_loader(SimpleNamespace(setup=Setup(), has_device=True))
+        loader = Loader(workers, bool(workers), 90, 10, 0, 0)
+        yield data.for_loader(SimpleNamespace(loader=loader, setup=Setup(), has_device=True))
 
 
 ADVICE = "\n".join([*_written(), *(fix.text for fix in _composed())])

@@ -15,7 +15,6 @@ from stepscope.analysis.graph import Floats, NotReplayableError
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.calls import find_calls
 from stepscope.analysis.rank.costs import ITEM_BYTES, MEMORY_FAMILIES, Cost, Inputs, arithmetic
-from stepscope.analysis.replay.engine import Replay
 from stepscope.common import peaks
 from stepscope.common.records.fit import GPUS_A_NODE, EstimatedTime
 from stepscope.trace.columns import follow, ints, named, of_kind
@@ -153,8 +152,8 @@ def estimate_step(loaded: LoadedJob, gpu: str, host_ms: float) -> EstimatedTime:
     if not loaded.job.traced_ranks:
         failures = (each.message for each in loaded.job.notices if each.kind == "capture_failed")
         raise NotReplayableError(next(failures, "the script ended before a step could be traced"))
-    replay: Replay = loaded.thorough_replay
-    model = replay.ranks[0].model
+    replay = loaded.thorough_replay
+    model = replay.models[0]
     trace = model.trace
     if named(trace.host, GRAPH_LAUNCH).any():
         raise NotReplayableError("CUDA graphs hide the shapes of their kernels")
@@ -192,9 +191,7 @@ def _collective_ns(trace: RankTrace, gpu: str) -> list[float]:
         "collective", "bytes", "group_size", "group_ranks"
     ).iter_rows():
         members = members or 1
-        ranks = [
-            int(rank) for rank in re.findall(r"\d+", listed or "")
-        ]  # torch shortens long lists
+        ranks = list(map(int, re.findall(r"\d+", listed or "")))  # torch shortens long lists
         stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
         on_node = min(members, -(-GPUS_A_NODE // stride))
         cards = on_node * _CARD_BYTES_PER_NS[link >= _NVLINK_GB_PER_S]

@@ -69,6 +69,7 @@ class Graph:
 
     def finish(self) -> "SortedGraph":
         columns = np.concatenate(self._batches, axis=1)
+        self._batches.clear()  # those who built the graph may outlast it
         order = _topological_order(self._size, columns[2], columns[3])
         return SortedGraph(self._size, Edges(*(column[order] for column in columns)))
 

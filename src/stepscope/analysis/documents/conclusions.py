@@ -12,7 +12,6 @@ from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.failure import KINDS
 from stepscope.analysis.findings.kinds.memory import MemoryRisk
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import untraced_slowdowns
 from stepscope.analysis.job.selection import keyed_steps
 from stepscope.analysis.measure.goodput import NAMES, Goodput
 from stepscope.analysis.measure.hangs.crash import Crash, ranks, sentence
@@ -172,7 +171,7 @@ def _steps(job: Job) -> str | None:
         return None
     early = [
         f"These steps are from before the slowdown at step {each.from_step:,}."
-        for each in untraced_slowdowns(job)
+        for each in job.untraced_slowdowns
     ]
     return " ".join([*early[:1], _traced_steps(job)])
 

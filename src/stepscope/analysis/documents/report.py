@@ -26,7 +26,6 @@ from stepscope.analysis.findings.pipeline import advise
 from stepscope.analysis.findings.pricing import PlannedFix
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import Overview, overview
-from stepscope.analysis.job.pace import HEAVY_OVERHEAD, breakdown
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure.actors import Iteration, Trainer
 from stepscope.analysis.measure.change_causes import Recompile
@@ -183,7 +182,7 @@ def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
         verdict=said,
         lead=lead,
         breakdown_ms=mean_breakdown(job.steps),
-        step_breakdown_ms=breakdown(job),
+        step_breakdown_ms=job.breakdown,
         memory=overview(job),
         flop_utilisation=flop_rate,
         replay=accuracy(job, replay) if replay else None,
@@ -218,7 +217,7 @@ def steps_report(job: Job, options: FlopOptions, with_parts: bool = False) -> St
         if unlisted := sum(max(len(log.steps) - most, 0) for log in job.logs):
             message = f"`steps` lists each rank's last {most:,}; the statistics cover all"
             notices.append(Notice("steps_not_listed", None, unlisted, message))
-    caveats = _caveats(times, job.profiler_overhead, offsets)
+    caveats = _caveats(job, times)
     return StepsReport(
         **asdict(usage),
         step_time_ms=times,
@@ -237,13 +236,13 @@ def steps_report(job: Job, options: FlopOptions, with_parts: bool = False) -> St
     )
 
 
-def _caveats(times: Times, overhead: float | None, offsets: dict[int, int]) -> list[Notice]:
-    notices = []
+def _caveats(job: Job, times: Times) -> list[Notice]:
+    notices, overhead, offsets = [], job.profiler_overhead, job.matching.offsets
     if abs(times.skew) > UNEVEN_SHARE:
         median, mean = format_ms(times.median or 0), format_ms(times.mean or 0)
         message = f"steps are uneven: their median is {median} and their mean {mean}"
         notices.append(Notice("uneven_steps", None, 1, message))
-    if overhead is not None and overhead > HEAVY_OVERHEAD:
+    if job.is_slowed_by_profiler:
         message = (
             f"profiled steps were {overhead:.0%} slower than the others; the step's parts and the "
             "savings leave that out"

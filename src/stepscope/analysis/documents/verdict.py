@@ -8,7 +8,7 @@ from stepscope.analysis.findings.finding import Finding, Where
 from stepscope.analysis.findings.kinds.slowdown import function_name
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import leads_the_report
-from stepscope.analysis.job.pace import breakdown, starved_ms
+from stepscope.analysis.job.pace import starved_ms
 from stepscope.analysis.measure.hangs.crash import sentence
 from stepscope.analysis.model.statistics import Times, mean_ms
 from stepscope.analysis.rank import roofline
@@ -58,14 +58,14 @@ class Bound(Struct):
 
 
 def find_bound(job: Job, classes: list[WorkClass]) -> Bound | None:
-    parts = {part: ms or 0 for part, ms in breakdown(job).items()}
+    parts = {part: ms or 0 for part, ms in job.breakdown.items()}
     if not (total := sum(parts.values())) or job.is_starting_up:
         meter = job.meter  # with no trace, it can still tell whether input is the limit
         share = (meter.input_wait_ms or 0) / (meter.step_time_ms.mean or inf) if meter else 0
         message = f"bound by input ({share:.0%} of the time)"
         return Bound("input", {"input": share}, message) if share > DOMINANT_SHARE else None
     arithmetic, memory = _split_compute(job, classes)
-    startup = min(job.startup_ms, parts["host"])
+    startup = min(job.evidence_ms("startup"), parts["host"])
     waiting = min(_waiting_ms(job), parts["communication"])
     times = {
         "compute": parts["compute"] * arithmetic,
@@ -104,9 +104,8 @@ def _waiting_ms(job: Job) -> float:
 def _host_words(job: Job) -> str:
     if not job.has_device:
         return "Python"
-    host, long = (job.evidence.filter(cause="host", level=at) for at in ("total", "long_gaps"))
-    in_short_gaps = int(host["ns"].sum()) - int(long["ns"].sum())
-    return "launches" if 2 * in_short_gaps > int(job.steps["host"].sum()) else "the host"
+    in_short_gaps = job.evidence_ms("host") - job.evidence_ms("host", "long_gaps")
+    return "launches" if in_short_gaps > mean_ms(job.steps, "host") / 2 else "the host"
 
 
 def _listed(words: list[str]) -> str:
@@ -177,8 +176,9 @@ def _of_steps(
     is_uneven = first and abs(times.skew) > _UNEVEN_SHARE
     opening = f"{subject} {quoted}{' on average' if is_uneven else ''}"
     if times_from != "meter" and job.is_starting_up:
+        startup = format_ms(job.evidence_ms("startup"))
         return (
-            f"{opening}, of which {format_ms(job.startup_ms)} is start-up, so there is no steady "
+            f"{opening}, of which {startup} is start-up, so there is no steady "
             "state to judge. Record again after a few warm-up steps."
         )
     unexplained = _unexplained_share(job, replay) * (not (first and first.metered))
@@ -206,7 +206,7 @@ def _place(finding: Finding) -> str:
 
 
 def _without_a_fix(job: Job, opening: str, findings: list[Finding], bound: Bound | None) -> str:
-    parts = {part: ms for part, ms in breakdown(job).items() if ms is not None}
+    parts = {part: ms for part, ms in job.breakdown.items() if ms is not None}
     if risk := next((each for each in findings if each.kind == "memory"), None):
         return f"{opening}, but {risk.message[0].lower()}{risk.message[1:]}"
     if not (total := sum(parts.values())):
@@ -229,7 +229,7 @@ def _unexplained_share(job: Job, replay: Replay | None) -> float:
     if "other" not in job.steps.columns or not (step_ms := mean_ms(job.steps, "time")):
         return 0
     share = mean_ms(job.steps, "other") / step_ms
-    if job.has_device and replay and all(rank.model.follows_host for rank in replay.ranks):
+    if job.has_device and replay and replay.follows_host:
         return min(share, replay.unexplained_ms / (replay.measured_ms or 1))
     return share
 

@@ -4,9 +4,7 @@ import polars as pl
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
-from stepscope.analysis.findings.pricing import replayed_saving
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import Loader, StepTime
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.model.ranks import missing_ranks
 from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
@@ -77,7 +75,7 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
         steps=workers.steps,
         assumptions=_absent(job, set(workers.ranks)) + pass_assumptions(change),
     )
-    saving = StepTime.of(job).saving("imbalance", gain)
+    saving = job.step_time.saving("imbalance", gain)
     return _document(job, fit, change, replay.replayed_ms - gain, saving)
 
 
@@ -89,7 +87,7 @@ def _document(job: Job, fit: Accuracy, change: Change, predicted: float, gain: f
         microbatches=change.microbatches,
         predicted_ms=predicted,
         gain_ms=gain,
-        step_ms=StepTime.of(job).real_ms,
+        step_ms=job.step_time.real_ms,
         has_steps=job.has_markers,
         warnings=gravest_first([*job.mesh.notices, *job.notices]),
     )
@@ -104,10 +102,10 @@ def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
                 f"--scale {scale}: no {scale.kind} with work in the replayed steps matches; "
                 f"see `stepscope table {scale.kind}s`{hint * (scale.kind == 'kernel')}"
             )
-    step, loader_ms = StepTime.of(job), Loader.of(job).pace_ms
+    step, loader_ms = job.step_time, job.loader.pace_ms
 
     def gain(change: Change) -> float:
-        saving = replayed_saving(change, step, replay)
+        saving = replay.saving_ms(change)
         return saving if "input" in change.remove else min(saving, max(step.real_ms - loader_ms, 0))
 
     def predicted(change: Change) -> float:
@@ -115,7 +113,7 @@ def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
         return max(replay.replayed_ms - gain(change), replay.predict(change))
 
     document = _document(job, accuracy(job, replay), change, predicted(change), gain(change))
-    remedies = remedies_of(replay.ranks[0].model.trace) if {*change.remove} & {*REMEDIES} else {}
+    remedies = remedies_of(replay.models[0].trace) if {*change.remove} & {*REMEDIES} else {}
     document.assumptions += [
         f"{k}: {remedies[k].assumption}" for k in change.remove if k in remedies
     ]
@@ -140,7 +138,7 @@ def accuracy(job: Job, replay: Replay) -> Accuracy:
         error=replay.error,
         trusted=replay.trusted,
         reason=None if replay.trusted else _distrust(replay),
-        ranks=[rank.model.rank for rank in replay.ranks],
+        ranks=replay.rank_numbers,
         steps=replay.step_numbers,
         assumptions=_assumptions(job, replay),
     )
@@ -183,17 +181,16 @@ def _absent(job: Job, replayed: set[int]) -> list[str]:
 
 
 def _assumptions(job: Job, replay: Replay) -> list[str]:
-    models = [rank.model for rank in replay.ranks]
-    replayed = {model.rank for model in models}
+    replayed = set(replay.rank_numbers)
     assumptions = _absent(job, replayed)
-    communicates = any(of_kind(model.work.table, "communication").any() for model in models)
+    communicates = any(of_kind(model.work.table, "communication").any() for model in replay.models)
     if not assumptions and communicates and replay.joined_ranks != replayed:
         assumptions.append(
             "collectives were not matched with other ranks': any wait counts as transfer time"
         )
     if job.has_device and not all(batch["on_device"].all() for batch in job.matching.rows):
         assumptions.append("collectives that run on the host, as gloo's do, count as host time")
-    if not all(model.follows_host for model in models):
+    if not replay.follows_host:
         assumptions.append(
             "the file does not show what the host waits for: each gap between work keeps its "
             "length, unless --remove closes it, and the host never becomes the bottleneck"

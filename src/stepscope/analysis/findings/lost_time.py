@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis.findings.finding import LEVELS, Finding, Fix, Place, Where, times, where
+from stepscope.analysis.findings.finding import LEVELS, Finding, Place, Where, times, where
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import HEAVY_OVERHEAD
-from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change
 from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
@@ -36,7 +35,8 @@ class Loss:
 
     job: Job
     cause: str
-    ranks: list[Rank]
+    ranks: list[int]
+    steps: int  # counted ones, over these ranks
     ms: float
     count: float
     step_ms: float
@@ -60,32 +60,33 @@ class Loss:
         """Returns the time and the count of one level of evidence, by default of this cause."""
         rows = self.causes.filter(cause=cause or self.cause, level=level)
         rows = rows.filter(name=name) if name else rows
-        steps = sum(len(rank.counted) for rank in self.ranks)
-        return int(rows["ns"].sum()) / steps / 1e6, int(rows["count"].sum()) / steps
+        return int(rows["ns"].sum()) / self.steps / 1e6, int(rows["count"].sum()) / self.steps
 
-    def finding(
-        self, message: str, evidence: list[str | Where], fix: Fix, assumption: str
-    ) -> Finding:
-        return Finding(
-            kind=self.cause,
-            ranks=[rank.number for rank in self.ranks],
+    def is_mostly(self, level: str) -> bool:
+        return self.part(level)[0] > self.ms / 2
+
+    def finding(self, message: str, **fields: Any) -> Finding:
+        return _removing(
+            self.cause,
+            ranks=self.ranks,
             saving_ms=self.ms,
             message=message,
-            evidence=evidence,
-            fix=fix,
             details=LostTime(self.ms, self.count, **self.places),
-            assumption=assumption,
-            problem=CAUSES[self.cause].problem,
-            cause=self.cause,
-            change=Change((self.cause,)),
             names=tuple(place.name for places in self.places.values() for place in places[:2]),
+            **fields,
         )
+
+
+def _removing(cause: str, **fields: Any) -> Finding:
+    """Returns a finding whose fix removes the cause."""
+    fields.setdefault("problem", CAUSES[cause].problem)
+    return Finding(kind=cause, cause=cause, change=Change((cause,)), **fields)
 
 
 def traced_amount(job: Job, ms: float, step_ms: float) -> str:
     """Says so where the profiled steps were much longer than the one that the report quotes."""
     per_step = job.per_step
-    if (job.profiler_overhead or 0) > HEAVY_OVERHEAD:
+    if job.is_slowed_by_profiler:
         per_step = per_step.replace("a step", f"of a profiled step's {format_ms(step_ms)}")
     return f"{format_ms(ms)} {per_step} ({ms / (step_ms or 1):.0%})"
 
@@ -101,13 +102,13 @@ def traced(job: Job, cause: str) -> Loss | None:
         waits = job.matching.exposed_waits
         lost = {rank: ns - waits.get(rank, 0) for rank, ns in lost.items()}
     ranks = [
-        rank
+        rank.number
         for rank in job.timed_ranks
         if lost.get(rank.number, 0) >= max(WORTHWHILE_SHARE * int(rank.counted["time"].sum()), 1)
     ]
     if not ranks:
         return None
-    chosen = pl.col("rank").is_in([rank.number for rank in ranks])
+    chosen = pl.col("rank").is_in(ranks)
     steps = job.steps.filter(chosen)
     per_step = (
         own.filter(chosen)
@@ -120,7 +121,8 @@ def traced(job: Job, cause: str) -> Loss | None:
         job=job,
         cause=cause,
         ranks=ranks,
-        ms=sum(lost[rank.number] for rank in ranks) / len(steps) / 1e6,
+        steps=len(steps),
+        ms=sum(lost[rank] for rank in ranks) / len(steps) / 1e6,
         count=levels["total"]["count"][0],
         step_ms=mean_ms(steps, "time"),
         places={
@@ -131,13 +133,12 @@ def traced(job: Job, cause: str) -> Loss | None:
     )
 
 
-def measured(job: Job, cause: str, opening: str, fix: Fix, assumption: str) -> Iterator[Finding]:
+def measured(job: Job, cause: str, opening: str, **fields: Any) -> Iterator[Finding]:
     """Finds a cause that the meter may time. All its steps outrank the few traced ones."""
     loss, in_trace = traced(job, cause), None
     if loss:
-        evidence: list[str | Where] = [loss.times(loss.count, "wait")]
-        evidence += loss.where("range", "operator", "line")
-        in_trace = loss.finding(f"{opening} {loss.amount}.", evidence, fix, assumption)
+        evidence = [loss.times(loss.count, "wait"), *loss.where("range", "operator", "line")]
+        in_trace = loss.finding(f"{opening} {loss.amount}.", evidence=evidence, **fields)
     if cause not in job.logged_causes:
         yield from filter(None, [in_trace])
         return
@@ -150,8 +151,8 @@ def measured(job: Job, cause: str, opening: str, fix: Fix, assumption: str) -> I
     worst = affected.sort(cause, nulls_last=False).row(-1, named=True)
     costly = affected.filter(pl.col(cause) >= WORTHWHILE_SHARE * pl.col("time"))
     details = in_trace and in_trace.details
-    yield Finding(
-        kind=cause,
+    yield _removing(
+        cause,
         ranks=affected["rank"].unique().sort().to_list(),
         saving_ms=ms,
         message=f"{opening} {format_ms(ms)} a step ({ms / step_ms:.0%}).",
@@ -160,21 +161,16 @@ def measured(job: Job, cause: str, opening: str, fix: Fix, assumption: str) -> I
             f"the longest took {format_ms(worst[cause] / 1e6)}, in step {worst['step']}",
             *(in_trace.evidence[1:] if in_trace else []),
         ],
-        fix=fix,
         details=replace(details, lost_ms=ms) if details else MeteredLoss(ms),
-        assumption=assumption,
-        problem=CAUSES[cause].problem,
-        cause=cause,
-        change=Change((cause,)),
         names=in_trace.names if in_trace else (),
         metered=True,
+        **fields,
     )
 
 
-def latent(job: Job, cause: str, fix: Fix) -> Iterator[Finding]:
+def latent(job: Job, cause: str, **fields: Any) -> Iterator[Finding]:
     """Offers the plan a cause that may cost nothing today."""
     if job.timed_ranks and not job.is_starting_up:
-        nothing = Loss(
-            job, cause, job.timed_ranks, 0, 0, 0, {at: [] for at in LEVELS}, job.evidence
-        )
-        yield replace(nothing.finding("", [], fix, ""), latent=True)
+        unshown = {"saving_ms": 0, "message": "", "evidence": [], "details": MeteredLoss(0)}
+        ranks = [rank.number for rank in job.timed_ranks]
+        yield _removing(cause, ranks=ranks, latent=True, **unshown, **fields)

@@ -15,7 +15,6 @@ from stepscope.analysis.findings.kinds import compiling
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import StepTime
 from stepscope.analysis.measure.imbalance import HEAVY_STAGE, JITTER
 from stepscope.analysis.replay.engine import Replay
 from stepscope.common.causes import MEASURED, WORTHWHILE_SHARE
@@ -87,7 +86,7 @@ class Overlaps:
             return None
         is_preferred = _saving(first) >= _RIVALS[narrow, broad] * _saving(second)
         kept, other = (first, second) if is_preferred else (second, first)
-        least = max(_saving(other) / 2, WORTHWHILE_SHARE * StepTime.of(self.job).real_ms)
+        least = max(_saving(other) / 2, WORTHWHILE_SHARE * self.job.step_time.real_ms)
         return kept if self._gain_beyond(kept, other) < least else None
 
     def _gain_beyond(self, kept: Finding, other: Finding) -> float:

@@ -1,7 +1,6 @@
 """The one way from a job to its advice: find, price, remove overlaps, promise, plan."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds import (
@@ -21,7 +20,7 @@ from stepscope.analysis.findings.kinds import (
     uneven_steps,
 )
 from stepscope.analysis.findings.overlaps import Overlaps
-from stepscope.analysis.findings.pricing import Floors, PlannedFix, make_plan, price, promise
+from stepscope.analysis.findings.pricing import PlannedFix, make_plan, price, promise
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.replay.engine import Replay
@@ -55,13 +54,8 @@ EVENT_FINDERS: tuple[Callable[[LoadedJob], Iterable[Finding]], ...] = (
 )
 
 
-class Recommendations(NamedTuple):
-    findings: list[Finding]  # in the order in which to read them
-    plan: list[PlannedFix]
-    replay: Replay | None  # that priced them
-
-
-def advise(loaded: LoadedJob) -> Recommendations:
+def advise(loaded: LoadedJob) -> tuple[list[Finding], list[PlannedFix], Replay | None]:
+    """Returns the findings in the order of reading, the plan, and the replay that priced them."""
     job = loaded.job.training
     found = [finding for find in FINDERS for finding in find(job)]
     found += [finding for find in EVENT_FINDERS for finding in find(loaded)]
@@ -69,11 +63,11 @@ def advise(loaded: LoadedJob) -> Recommendations:
     replay = loaded.quick_replay if any(finding.change for finding in today) else None
     priced = [each for finding in today if (each := price(finding, job, replay))]
     overlaps = Overlaps(job, replay)
-    distinct, floors = overlaps.remove(priced), Floors.of(job)
-    findings = [each for finding in distinct if (each := promise(finding, floors))]
-    findings.sort(key=lambda finding: _order(finding, floors.step_ms))
+    distinct = overlaps.remove(priced)
+    findings = [each for finding in distinct if (each := promise(finding, job))]
+    findings.sort(key=lambda finding: _order(finding, job.step_time.real_ms))
     others = [*overlaps.remove_side_effects(found), *distinct]
-    return Recommendations(findings, make_plan(findings, others, job, floors, replay), replay)
+    return findings, make_plan(findings, others, job, replay), replay
 
 
 def _order(finding: Finding, step_ms: float) -> tuple[int, float]:

@@ -1,8 +1,6 @@
 """What fixes would save: each by itself with its range, and in the plan one on top of another."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator
 
 import polars as pl
 from msgspec import Struct
@@ -10,52 +8,35 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import Loader, StepTime
-from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change
-from stepscope.analysis.replay.engine import TRUSTED_ERROR, Replay
+from stepscope.analysis.replay.engine import Replay
 from stepscope.common.causes import WORTHWHILE_SHARE
 from stepscope.common.text import format_ms
 
 _OUTPACED = "the saving is less, as something else would then set the pace"
-
 _ABOVE_A_FLOOR = 1.1  # batches vary, so a step stays about so far above their mean time
 _WIDEST_SHARE = 1 / 3  # of the step
+_MOST_FIXES = 6
+# Shares of today's step: the least that a fix must gain, and that from which to go on.
+_LEAST_GAIN, _LEAST_LEFT = 0.01, 0.05
+_Line = tuple[Finding, float]  # with the mean step after its fix and all before it
 
 
-def replayed_saving(change: Change, step: StepTime, replay: Replay) -> float:
-    """Returns what the change gains on a real step, if it does all that it is assumed to."""
-    if step.real_ms == step.traced_ms:
-        return step.saving("", replay.replayed_ms - replay.predict(change))
-    now, done = step, Change()
-    parts = {cause: Change((cause,)) for cause in change.remove}
-    parts |= {"bubble": Change(microbatches=change.microbatches), "": change}
-    for kind, part in parts.items():
-        now, done = now.after(kind, replay.predict(done) - replay.predict(done + part)), done + part
-    return step.real_ms - now.real_ms
-
-
-def saving_from(workers: PassTable) -> str:
-    """Says whether a saving that the replay of passes gives can be trusted as a replay."""
-    return "replay" if abs(workers.replay.error) <= TRUSTED_ERROR else "estimate"
-
-
-def can_replay(finding: Finding, job: Job, replay: Replay) -> bool:
-    return bool(
-        finding.change
-        and replay.trusted
-        and _has_its_ranks(finding, replay)
-        and _is_in_sample(finding, job, replay)
-    )
+class PlannedFix(Struct):
+    kind: str
+    fix: str
+    predicted_ms: float  # the mean step after this fix and all before it
+    fix_id: str
+    finding: int | None  # the index of the listed finding that has this fix
 
 
 def price(finding: Finding, job: Job, replay: Replay | None) -> Finding | None:
     """Returns the finding with its saving on a real step, or None if the fix gains little."""
     if finding.metered or not (finding.change and finding.saving_ms is not None):
         return finding
-    step, gain = StepTime.of(job), finding.saving_ms
-    if replay and finding.change.within_ranks and can_replay(finding, job, replay):
+    step, gain = job.step_time, finding.saving_ms
+    if replay and finding.change.within_ranks and _can_replay(finding, job, replay):
         replayed = replay.most_gain_ms(finding.change)
         if replayed >= WORTHWHILE_SHARE * step.real_ms:
             replayed = replay.replayed_ms - replay.predict(finding.change)
@@ -74,11 +55,12 @@ def price(finding: Finding, job: Job, replay: Replay | None) -> Finding | None:
     return replace(finding, saving_ms=saving, lost_ms=step.saving(finding.kind, lost))
 
 
-def _has_its_ranks(finding: Finding, replay: Replay) -> bool:
-    """Where ranks take turns to be late, each one that is not replayed would stay late."""
-    absent = set(finding.ranks) - {rank.model.rank for rank in replay.ranks}
+def _can_replay(finding: Finding, job: Job, replay: Replay) -> bool:
+    absent = set(finding.ranks) - set(replay.rank_numbers)
+    # Where ranks take turns to be late, each one that is not replayed would stay late.
     moves = getattr(finding.details, "pattern", None) == "moving"
-    return not absent if moves else len(absent) < len(finding.ranks)
+    has_ranks = not absent if moves else len(absent) < len(finding.ranks)
+    return replay.trusted and has_ranks and _is_in_sample(finding, job, replay)
 
 
 def _is_in_sample(finding: Finding, job: Job, replay: Replay) -> bool:
@@ -92,44 +74,31 @@ def _is_in_sample(finding: Finding, job: Job, replay: Replay) -> bool:
     return overall / 2 - slight <= mean_ms(sample, column) <= overall * 2 + slight
 
 
-@dataclass(frozen=True)
-class Floors:
-    """No step gets shorter than what its fixes leave alone."""
-
-    step_ms: float
-    loader_ms: float
-    host_ms: float  # outside calls that block. A replay knows of it, and an estimate does not
-
-    @classmethod
-    def of(cls, job: Job) -> Self:
-        step, host = StepTime.of(job), 0.0
-        own = job.evidence.filter(cause="host", level="own")
-        if len(own):  # a late rank may come down to the quickest
-            totals = dict(own.group_by("rank").agg(pl.sum("ns")).rows())
-            host = min(totals.get(r.number, 0) / len(r.counted) for r in job.timed_ranks) / 1e6
-        return cls(step.real_ms, Loader.of(job).pace_ms, host * min(step.pace, 1))
-
-    def under(self, findings: Iterable[Finding]) -> tuple[float, str]:
-        """Returns the shortest step once all of these are fixed, and what sets it."""
-        findings = list(findings)
-        floors = [(each.floor_ms, "what the fix leaves") for each in findings]
-        if all(each.cause != "input" for each in findings):
-            floors.append((self.loader_ms, "the loader"))
-        if all(not f.spares_the_host and f.saving_from != "replay" for f in findings):
-            floors.append((self.host_ms, "the host's own work"))
-        return max(floors)
+def _floor(findings: list[Finding], job: Job) -> tuple[float, str]:
+    """Returns the shortest step once all of these are fixed, and what sets it."""
+    floors = [(each.floor_ms, "what the fix leaves") for each in findings]
+    if all(each.cause != "input" for each in findings):
+        floors.append((job.loader.pace_ms, "the loader"))
+    # A replay knows of the host's work outside calls that block, and an estimate does not.
+    leaves_host = all(not f.spares_the_host and f.saving_from != "replay" for f in findings)
+    if leaves_host and job.timed_ranks:
+        own = job.evidence.filter(cause="host", level="own").group_by("rank").agg(pl.sum("ns"))
+        totals = dict(own.rows())  # a late rank may come down to the quickest
+        ns = min(totals.get(rank.number, 0) / len(rank.counted) for rank in job.timed_ranks)
+        floors.append((ns / 1e6 * min(job.step_time.pace, 1), "the host's own work"))
+    return max(floors)
 
 
-def promise(finding: Finding, floors: Floors) -> Finding | None:
+def promise(finding: Finding, job: Job) -> Finding | None:
     """Returns the finding with its likely saving and its range, or None if that is slight."""
     if not (modelled := finding.saving_ms):
         return finding
-    step_ms, lost = floors.step_ms, finding.lost_ms or modelled
+    step_ms, lost = job.step_time.real_ms, finding.lost_ms or modelled
     if finding.fix.is_next_step:
         return replace(finding, saving_ms=None, lost_ms=lost)
     most = least = touched = max(lost, modelled)
     if finding.since_step is None:  # else it is a saving on steps of another pace
-        floor, why = floors.under([finding])
+        floor, why = _floor([finding], job)
         most, least = (max(min(touched, step_ms - floor * at), 0) for at in (1, _ABOVE_A_FLOOR))
         if most < modelled and floor > finding.floor_ms:
             limit = f"{why} allows no step under {format_ms(floor)}"
@@ -146,25 +115,11 @@ def promise(finding: Finding, floors: Floors) -> Finding | None:
     return replace(finding, saving_ms=likely, saving_range_ms=[low, high], lost_ms=lost)
 
 
-_MOST_FIXES = 6
-# Shares of today's step: the least that a fix must gain, and that from which to go on.
-_LEAST_GAIN, _LEAST_LEFT = 0.01, 0.05
-_Line = tuple[Finding, float]  # with the mean step after its fix and all before it
-
-
-class PlannedFix(Struct):
-    kind: str
-    fix: str
-    predicted_ms: float  # the mean step after this fix and all before it
-    fix_id: str
-    finding: int | None  # the index of the listed finding that has this fix
-
-
 def make_plan(
-    findings: list[Finding], found: list[Finding], job: Job, floors: Floors, replay: Replay | None
+    findings: list[Finding], found: list[Finding], job: Job, replay: Replay | None
 ) -> list[PlannedFix]:
     """Plans with the listed `findings`, and with those of `found` that gain little today."""
-    step = StepTime.of(job)
+    step = job.step_time
     listed = [each for each in findings if each.since_step is None]
     # Estimates cannot be stacked, and nothing is planned while most of the step is unexplained.
     leading = next((each for each in listed if each.saving_ms or each.lost_ms), None)
@@ -172,9 +127,9 @@ def make_plan(
     if lines and replay and replay.trusted and lines[0][0].change:
         options = {f.change: f for f in (*sorted(found, key=lambda f: not f.latent), *listed[::-1])}
         usable = [f for f in options.values() if f.change and _is_option(f, listed, job, replay)]
-        lines += _replayed(lines[0], usable, step, floors, replay)
+        lines += _replayed(lines[0], usable, job, replay)
     fixes, plan, is_compiled = [each.fix for each in findings], [], False
-    for finding, ms in _after_history(lines, findings, job, step):
+    for finding, ms in _after_history(lines, findings, job):
         fix = (finding.fix.once_compiled if is_compiled else None) or finding.fix
         is_compiled |= bool(finding.fix.once_compiled)
         index = fixes.index(fix) if fix in fixes else None
@@ -185,31 +140,29 @@ def make_plan(
 def _is_option(finding: Finding, listed: list[Finding], job: Job, replay: Replay) -> bool:
     if finding.fix.is_next_step or (finding.kind == "straggler" and finding not in listed):
         return False
-    return (finding.metered and finding in listed) or can_replay(finding, job, replay)
+    return (finding.metered and finding in listed) or _can_replay(finding, job, replay)
 
 
-def _replayed(
-    first: _Line, options: list[Finding], step: StepTime, floors: Floors, replay: Replay
-) -> Iterator[_Line]:
+def _replayed(first: _Line, options: list[Finding], job: Job, replay: Replay) -> Iterator[_Line]:
     """Yields the fixes after the first: each time the one that likely gains most."""
-    planned, now, done = [first[0]], first[1], first[0].change or Change()
+    step, planned, now, done = job.step_time, [first[0]], first[1], first[0].change or Change()
     free = now  # the step if there were no floors; a later fix may lift one
     if first[0].saving_from == "replay":
-        free = step.real_ms - first[0].shares.likely * replayed_saving(done, step, replay)
+        free = step.real_ms - first[0].shares.likely * replay.saving_ms(done)
     while len(planned) < _MOST_FIXES and now >= _LEAST_LEFT * step.real_ms:
         to_beat = now - max(WORTHWHILE_SHARE * now, _LEAST_GAIN * step.real_ms)
-        before, best = replayed_saving(done, step, replay), None
+        before, best = replay.saving_ms(done), None
         for each in options:
             if not each.change or any(each.change == other.change for other in planned):
                 continue
             if each.metered:
                 after = free - (each.saving_ms or 0)
             elif free - replay.most_gain_ms(each.change) * max(step.pace, 1) < to_beat:
-                gain = replayed_saving(done + each.change, step, replay) - before
+                gain = replay.saving_ms(done + each.change) - before
                 after = free - each.shares.likely * gain
             else:
                 continue
-            floor, _ = floors.under([*planned, replace(each, saving_from="replay")])
+            floor, _ = _floor([*planned, replace(each, saving_from="replay")], job)
             if 0 < max(after, floor) < to_beat:
                 to_beat, best = max(after, floor), (each, done + each.change, after)
         if best is None:
@@ -219,12 +172,10 @@ def _replayed(
         yield finding, now
 
 
-def _after_history(
-    lines: list[_Line], findings: list[Finding], job: Job, step: StepTime
-) -> list[_Line]:
+def _after_history(lines: list[_Line], findings: list[Finding], job: Job) -> list[_Line]:
     """Puts slowdowns and recompiles first, since they lie outside the replayed steps."""
     leading = [each for each in findings if each.since_step is not None]
-    if not (leading and job.meter and (left := job.meter.step_time_ms.mean)):
+    if not (leading and (left := job.metered_ms)):
         return lines
     first, last_traced = [], max(job.steps.get_column("step", default=[]), default=-1)
     for finding in (each for each in leading if each.saving_ms):
@@ -232,5 +183,5 @@ def _after_history(
         first.append((finding, left))
         if finding.kind == "slowdown" and last_traced >= (finding.since_step or 0):
             lines = []  # those fixes were priced at the slow pace
-    planned, saved = {finding.fix for finding, _ in first}, step.real_ms - left
+    planned, saved = {finding.fix for finding, _ in first}, job.step_time.real_ms - left
     return first + [(f, ms - saved) for f, ms in lines if f.fix not in planned and ms > saved]

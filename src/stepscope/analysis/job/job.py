@@ -5,11 +5,12 @@ from functools import cached_property
 
 import polars as pl
 
+from stepscope.analysis.job import pace
 from stepscope.analysis.measure import lateness, machine, meter, stragglers
 from stepscope.analysis.measure.actors import Iteration, Trainer, find_iteration
 from stepscope.analysis.measure.goodput import Goodput, account
 from stepscope.analysis.measure.hangs.state import RunState
-from stepscope.analysis.measure.history import StepHistory, read_history
+from stepscope.analysis.measure.history import Pattern, StepHistory, read_history
 from stepscope.analysis.measure.leaks import Leak, find_leaks
 from stepscope.analysis.measure.memory import memory_usages
 from stepscope.analysis.measure.pass_table import PassTable, find_pass_table
@@ -20,7 +21,7 @@ from stepscope.analysis.model.mesh import Mesh
 from stepscope.analysis.model.ranks import Rank, assign_ranks, missing_ranks, stack
 from stepscope.analysis.model.runs.attempts import counted_logs, log_notices
 from stepscope.analysis.model.runs.choice import TrainingRun
-from stepscope.analysis.model.statistics import mean_ms
+from stepscope.analysis.model.statistics import PartsMs, mean_ms
 from stepscope.analysis.rank.evidence import SCHEMA as EVIDENCE
 from stepscope.analysis.rank.job_setup import Setup
 from stepscope.analysis.rank.memory.usage import MemoryUsage
@@ -28,9 +29,11 @@ from stepscope.analysis.rank.window import Window
 from stepscope.common.causes import MEASURED
 from stepscope.common.errors import Notice
 from stepscope.common.text import plural
+from stepscope.trace.columns import ints
 from stepscope.trace.meter_schema import MeterLog
 
 _STEPS_NEAR_A_TRACE = 32
+_HEAVY_OVERHEAD = 0.10
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Job:
     def meter(self) -> meter.MeterSummary | None:
         return meter.summarise(self.logs, self.mesh)
 
+    @property
+    def metered_ms(self) -> float:
+        """The mean metered step, or 0 if there is none."""
+        return (self.meter and self.meter.step_time_ms.mean) or 0
+
     @cached_property
     def iteration(self) -> Iteration | None:
         return find_iteration(self.meter, self.logs)
@@ -72,6 +80,10 @@ class Job:
     @cached_property
     def metered_steps(self) -> pl.DataFrame:
         return lateness.metered_steps(self.logs) if self.logs else pl.DataFrame()
+
+    @property
+    def windows(self) -> list[Window]:
+        return [window for rank in self.ranks for window in rank.windows]
 
     @cached_property
     def traced_ranks(self) -> list[Rank]:
@@ -99,20 +111,19 @@ class Job:
         )
         return stack([pl.DataFrame(schema=EVIDENCE), *frames])
 
-    @cached_property
-    def setup(self) -> Setup:
-        return Setup.of_all(window.setup for rank in self.ranks for window in rank.windows)
-
-    @property
-    def startup_ms(self) -> float:
-        """The start-up time in a mean counted step."""
-        rows = self.evidence.filter(cause="startup", level="total")
+    def evidence_ms(self, cause: str, level: str = "total") -> float:
+        """The time of one level of a cause's evidence, in a mean counted step."""
+        rows = self.evidence.filter(cause=cause, level=level)
         return int(rows["ns"].sum()) / max(len(self.steps), 1) / 1e6
 
-    @property
+    @cached_property
+    def setup(self) -> Setup:
+        return Setup.of_all(window.setup for window in self.windows)
+
+    @cached_property
     def is_starting_up(self) -> bool:
         """Most of the traced time is start-up, so the host's part says nothing of the loop."""
-        return self.startup_ms > mean_ms(self.steps, "time") / 2
+        return self.evidence_ms("startup") > mean_ms(self.steps, "time") / 2
 
     @cached_property
     def _discovered(self) -> tuple[Mesh, Matching]:
@@ -126,7 +137,7 @@ class Job:
     def matching(self) -> Matching:
         return self._discovered[1]
 
-    @property
+    @cached_property
     def hides_late_ranks(self) -> bool:
         """Whether a wait for a late rank may pass for a transfer."""
         is_matched = any(batch["wait"].count() for batch in self.matching.rows)
@@ -197,6 +208,30 @@ class Job:
         return float(extra / (usual + waited)) if usual + waited else None
 
     @property
+    def is_slowed_by_profiler(self) -> bool:
+        return (self.profiler_overhead or 0) > _HEAVY_OVERHEAD
+
+    @property
+    def untraced_slowdowns(self) -> list[Pattern]:
+        """The slowdowns that began after the traced steps, which therefore do not show them."""
+        if not (self.logs and len(self.steps)):
+            return []
+        last = ints(self.steps, "step").max()
+        return [p for p in self.history.patterns if p.is_slowdown and p.from_step > last]
+
+    @cached_property
+    def step_time(self) -> pace.StepTime:
+        return pace.StepTime.of(self)
+
+    @cached_property
+    def breakdown(self) -> PartsMs:
+        return pace.breakdown(self)
+
+    @cached_property
+    def loader(self) -> pace.Loader:
+        return pace.Loader.of(self)
+
+    @property
     def function(self) -> str | None:
         """The profiled function whose calls the steps are, if they are not training steps."""
         return self.traced_ranks[0].windows[0].function if self.traced_ranks else None
@@ -212,11 +247,11 @@ class Job:
 
     @property
     def has_device(self) -> bool:
-        return any(window.device_events for rank in self.ranks for window in rank.windows)
+        return any(window.device_events for window in self.windows)
 
     @property
     def sources(self) -> list[str]:
-        traces = [window.identity.source for rank in self.ranks for window in rank.windows]
+        traces = [window.identity.source for window in self.windows]
         return traces + [log.source for log in self.logs] + [each.source for each in self.snapshots]
 
     def table_parts(self, name: str) -> pl.DataFrame:

@@ -4,19 +4,18 @@ import math
 import sys
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import polars as pl
 
-from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure import machine
-from stepscope.analysis.measure.history import Pattern
 from stepscope.analysis.model.statistics import PartsMs, mean_breakdown, mean_ms, to_ms
 from stepscope.common.causes import MEASURED
 from stepscope.common.records.log_events import LoaderStart, LoaderUse
-from stepscope.trace.columns import ints
 
-HEAVY_OVERHEAD = 0.10
+if TYPE_CHECKING:  # a job keeps what is worked out here
+    from stepscope.analysis.job.job import Job
+
 _MOST_SLOWED = 2  # times, by the profiler, where operators are tiny
 # Beside a device, these fixes save host time too.
 _ON_THE_HOST = ("fusion", "optimizer", "straggler", "bubble", "imbalance")
@@ -32,13 +31,13 @@ class StepTime:
     overhead_ms: float = 0  # what the profiler added to the host's part, where that is much
 
     @classmethod
-    def of(cls, job: Job) -> Self:
-        traced, metered = mean_ms(job.steps, "time"), job.meter and job.meter.step_time_ms.mean
+    def of(cls, job: "Job") -> Self:
+        traced, metered = mean_ms(job.steps, "time"), job.metered_ms
         if job.function or not metered:  # a function's calls are not the meter's steps
             return cls(traced, traced)
         if not traced:
             return cls(metered, traced)
-        metered -= sum(pattern.cost_ms for pattern in untraced_slowdowns(job))
+        metered -= sum(pattern.cost_ms for pattern in job.untraced_slowdowns)
         waits = max(sum(mean_ms(r.counted, cause) for cause in MEASURED) for r in job.timed_ranks)
         rest = job.metered_steps.select(job.unmeasured_ns).to_series()
         real_rest = min(to_ms(rest.mean()) or 0, metered)
@@ -51,11 +50,10 @@ class StepTime:
             real_rest = max(usual, traced_rest)
         pace = real_rest / traced_rest if traced_rest > 0 else 1
         overhead = 0.0
-        if (job.profiler_overhead or 0) > HEAVY_OVERHEAD:
+        if job.is_slowed_by_profiler:
             overhead = min(traced_rest - real_rest, mean_ms(job.steps, "host"))
             if not job.has_device:  # operators are slowed too, but a long gap has no events
-                long_gaps = job.evidence.filter(cause="host", level="long_gaps")["ns"].sum()
-                gaps_ms = int(long_gaps) / len(job.steps) / 1e6
+                gaps_ms = job.evidence_ms("host", "long_gaps")
                 overhead = min(overhead, max(mean_ms(job.steps, "host") - gaps_ms, 0))
         return cls(metered, traced, job.has_device, waits, pace, overhead)
 
@@ -82,40 +80,32 @@ class StepTime:
         )
 
 
-def untraced_slowdowns(job: Job) -> list[Pattern]:
-    """Returns the slowdowns that began after the traced steps, which therefore do not show them."""
-    if not (job.meter and len(job.steps)):
-        return []
-    last = ints(job.steps, "step").max()
-    return [each for each in job.history.patterns if each.is_slowdown and each.from_step > last]
-
-
-def starved_ms(job: Job) -> float:
+def starved_ms(job: "Job") -> float:
     """Returns what the wait for a core costs a step. A device loses only the time that it idles."""
     if not (job.starvation and job.meter):
         return 0
-    share, step_ms = fmean(each.share for each in job.starvation), job.meter.step_time_ms.mean or 0
+    share, step_ms = fmean(each.share for each in job.starvation), job.metered_ms
     if not job.meter.device:
         return share * step_ms
-    parts = breakdown(job)
+    parts = job.breakdown
     if parts["compute"] is None:  # then only the wait for input is known to be idle time
         return min(share * step_ms, job.meter.input_wait_ms or 0)
     return min(share * step_ms, (parts["host"] or 0) + (parts["input"] or 0))
 
 
-def breakdown(job: Job) -> PartsMs:
+def breakdown(job: "Job") -> PartsMs:
     """Returns the parts of the mean step. A meter decides its length and its wait for input."""
     traced = mean_breakdown(job.steps)
-    if job.function or traced["compute"] is None or not (job.meter and job.meter.step_time_ms.mean):
+    if job.function or traced["compute"] is None or not (job.meter and job.metered_ms):
         return traced
-    step, parts = StepTime.of(job), {part: ms or 0 for part, ms in traced.items()}
+    step, parts = job.step_time, {part: ms or 0 for part, ms in traced.items()}
     waiting = parts.pop("input")
     waiting = waiting if job.meter.input_wait_ms is None else job.meter.input_wait_ms
-    left = max(job.meter.step_time_ms.mean - waiting, 0)
+    left = max(job.metered_ms - waiting, 0)
     parts["host"] -= step.overhead_ms
     if job.has_device:  # the device's work takes as long with a profiler as without
         parts["host"] -= min(parts["host"], max(sum(parts.values()) - left, 0))
-    elif (job.profiler_overhead or 0) > HEAVY_OVERHEAD:
+    elif job.is_slowed_by_profiler:
         excess = max(sum(parts.values()) - left, 0)
         parts["compute"] = max(parts["compute"] - excess, parts["compute"] / _MOST_SLOWED)
     scale = min(left / (sum(parts.values()) or 1), max(step.pace, 1))
@@ -145,14 +135,15 @@ class Loader:
     use: LoaderUse | None = None
 
     @classmethod
-    def of(cls, job: Job) -> Self:
+    def of(cls, job: "Job") -> Self:
         steps = job.metered_steps if "input" in job.logged_causes else job.steps
         if "input" not in steps.columns or not steps["input"].count():
             return cls(None, False, 0, 0, 0, 0)
         step_ms = mean_ms(steps, "time")
         waits = pl.col("input").mean().over("rank")
         own = steps.filter(waits == waits.max())  # the slowest loader sets every rank's pace
-        attempts = [each for log in job.logs if log.rank == own["rank"][0] for each in log.attempts]
+        log = next((log for log in job.logs if log.rank == own["rank"][0]), None)
+        attempts = log.attempts if log else ()
         starts = [event for each in attempts for event in each.events_of(LoaderStart)]
         setup, workers = job.setup, starts[-1].details.workers if starts else None
         if workers is None and setup.loads_in_process and not setup.loads_in_workers:
@@ -173,11 +164,11 @@ class Loader:
             and mean_ms(usual, "input") >= _NOTABLE_SHARE * step_ms
         )
         pace = step_ms - restarts_ms if is_at_limit else 0
-        if producing := job.evidence.filter(cause="input", level="producing")["ns"].sum():
-            pace, has_workers = min(int(producing) / len(job.steps) / 1e6, step_ms), True
+        if producing := job.evidence_ms("input", "producing"):
+            pace, has_workers = min(producing, step_ms), True
         wait = mean_ms(own, "input")
         found = cls(workers, has_workers, wait, step_ms - wait, pace, restarts_ms)
-        if not (log := next((log for log in job.logs if log.rank == own["rank"][0]), None)):
+        if not log:
             return found
         use = machine.loader_use(log)
         share = machine.loading_cpu_share(log, use) if workers == 0 or use else None

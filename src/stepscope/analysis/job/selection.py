@@ -20,7 +20,7 @@ CENTRAL_EVENTS = 400_000
 
 def has_stacks(job: Job) -> bool:
     """Whether a log says so of one of the job's traces."""
-    files = {PurePath(w.identity.source).name for rank in job.ranks for w in rank.windows}
+    files = {PurePath(w.identity.source).name for w in job.windows}
     return any(each.stacks and each.file in files for _, each in _written(job))
 
 
@@ -35,9 +35,8 @@ def first_capture(job: Job) -> Job:
     def capture_of(window: Window) -> tuple[int, ...]:
         return asked.get(PurePath(window.identity.source).name, ())
 
-    windows = [window for rank in job.ranks for window in rank.windows]
-    first = min(map(capture_of, windows), default=())
-    later = [window for window in windows if capture_of(window) != first]
+    first = min(map(capture_of, job.windows), default=())
+    later = [window for window in job.windows if capture_of(window) != first]
     if not later:
         return job
     ranks = [

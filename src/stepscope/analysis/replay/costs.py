@@ -36,26 +36,20 @@ _HOST_CAUSES = ("input", "gc", "host", "compile", "allocator", "sync", "startup"
 _Stretch = tuple[Intervals, float | Floats]
 
 
-@dataclass(frozen=True)
-class RankSteps:
-    own: list[OwnTime]
-    measured_ns: Sequence[int]
-
-
-def balancing_factors(ranks: Sequence[RankSteps]) -> list[list[Factors]]:
+def balancing_factors(ranks: Sequence["Costs"]) -> list[list[Factors]]:
     """Returns the factors by rank and step. The ranks' steps are the same ones, in order."""
     factors: list[list[Factors]] = [[] for _ in ranks]
-    for step in range(max(len(rank.own) for rank in ranks)):
-        present = [index for index, rank in enumerate(ranks) if step < len(rank.own)]
+    for step in range(max(len(rank.own_time) for rank in ranks)):
+        present = [index for index, rank in enumerate(ranks) if step < len(rank.own_time)]
         # The typical rank is one rank: the least of each cause would be quicker than any.
         by_total = sorted(
-            (ranks[index].own[step] for index in present),
+            (ranks[index].own_time[step] for index in present),
             key=lambda own: sum(names.total() for names in own.values()),
         )
         typical = by_total[(len(by_total) - 1) // 2]
         for index in present:
-            least = _NOTABLE_SHARE * ranks[index].measured_ns[step]
-            factors[index].append(_towards(ranks[index].own[step], typical, least))
+            least = _NOTABLE_SHARE * int(ranks[index].measured_ns[step])
+            factors[index].append(_towards(ranks[index].own_time[step], typical, least))
     return factors
 
 
@@ -74,13 +68,7 @@ def _towards(own: OwnTime, typical: OwnTime, least_ns: float) -> Factors:
 class Remedied:
     factors: Floats  # these two: for each piece of the replay's work
     unlaunched: Mask
-    stretches: list[tuple[Intervals, float | Floats]]  # of the host's time
-
-
-def remedied(trace: RankTrace, work: Work, spare: Intervals) -> dict[str, Remedied]:
-    """Applies each kind of remedy. `spare` is the host time that has no cause of its own."""
-    apply = _on_device if len(trace.device) else _on_host
-    return {kind: apply(trace, work, remedy, spare) for kind, remedy in remedies_of(trace).items()}
+    stretches: list[_Stretch]
 
 
 def _on_device(trace: RankTrace, work: Work, remedy: Remedy, spare: Intervals) -> Remedied:
@@ -125,7 +113,7 @@ class Costs:
         self._trace, self._steps = model.trace, model.trace.steps
         self._has_device = len(self._trace.device) > 0
 
-    @property
+    @cached_property
     def measured_ns(self) -> Ints:
         return ints(self._trace.step_times, "time")
 
@@ -161,15 +149,17 @@ class Costs:
 
     @cached_property
     def _remedied(self) -> dict[str, Remedied]:
+        """What each kind of remedy does. It may spare host time that has no cause of its own."""
         spare = self.host_time["host"] | self.host_time.get("compute", Intervals.of())
-        return remedied(self._trace, self.model.work, spare)
+        apply, remedies = _on_device if self._has_device else _on_host, remedies_of(self._trace)
+        return {k: apply(self._trace, self.model.work, r, spare) for k, r in remedies.items()}
 
     def _remedies(self, change: Change) -> list[Remedied]:
         kinds = [kind for kind in change.remove if kind in REMEDIES and self.has(kind)]
         return [self._remedied[kind] for kind in kinds]
 
     @cached_property
-    def own_time(self) -> RankSteps:
+    def own_time(self) -> list[OwnTime]:
         opens, closes = ints(self._steps.table, "opens"), ints(self._steps.table, "closes")
         own: list[OwnTime] = [{"work": Counter()} for _ in opens]
         for cause in _HOST_CAUSES:
@@ -179,7 +169,7 @@ class Costs:
         sums = self._pieces.filter(pl.col("step") >= 0).group_by("step", "name").agg(pl.sum("ns"))
         for number, name, ns in sums.iter_rows():
             own[number]["work"][name] = ns
-        return RankSteps(own, self.measured_ns.tolist())
+        return own
 
     @cached_property
     def _pieces(self) -> pl.DataFrame:
@@ -227,9 +217,8 @@ class Costs:
         """What the change does to the time of the rank's forward and backward passes."""
         passes, work = Intervals.of_rows(self._trace.passes), self.model.work
         if self._has_device:
-            before = (
-                (work.end - work.start) * passes.holds(work.start) * of_kind(work.table, "compute")
-            )
+            is_inside = passes.holds(work.start) & of_kind(work.table, "compute")
+            before = (work.end - work.start) * is_inside
             after = before * self._work_factors(change, None)
         else:
             own = passes - self._trace.blocked
@@ -242,9 +231,8 @@ class Costs:
 
     def _work_factors(self, change: Change, balance: list[Factors] | None) -> Floats:
         work = self.model.work
-        factors = np.where(
-            of_kind(work.table, *{"copy", "communication"} & {*change.remove}), 0.0, 1.0
-        )
+        removed = {"copy", "communication"} & {*change.remove}
+        factors = np.where(of_kind(work.table, *removed), 0.0, 1.0)
         if "sync" in change.remove:  # a loop of reads becomes one
             factors[self.host_time["sync"].holds(work.issued)] = 0
         for remedy in self._remedies(change):
@@ -257,9 +245,7 @@ class Costs:
 
     def _stretches(self, change: Change, balance: list[Factors] | None) -> list[_Stretch]:
         stretches: list[_Stretch] = [(self._trace.breakdown.paused, 0.0)]
-        stretches += [
-            (time, 0.0) for cause, time in self.host_time.items() if cause in change.remove
-        ]
+        stretches += [(self.host_time[c], 0.0) for c in change.remove if c in self.host_time]
         stretches += [(self._scaled_host_time(scale), scale.factor) for scale in change.scale]
         stretches += [each for remedy in self._remedies(change) for each in remedy.stretches]
         if balance is not None:
@@ -312,9 +298,7 @@ def _stretched(stretches: list[_Stretch], starts: Ints, ends: Ints) -> Floats:
     if not len(starts):
         return np.empty(0)
     first, last = starts.min(), ends.max()
-    cuts = np.concatenate(
-        [[first, last], *(np.r_[time.starts, time.ends] for time, _ in stretches)]
-    )
+    cuts = np.concatenate([[first, last], *(np.r_[t.starts, t.ends] for t, _ in stretches)])
     cuts = distinct(cuts[(cuts >= first) & (cuts <= last) & (np.abs(cuts) < NEVER)])
     factors = np.ones(len(cuts) - 1)
     for time, factor in stretches:

@@ -30,7 +30,7 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     """Returns the pieces of the critical path, for the steps of the rank that begins last."""
     schedule, weights = replay.schedule, replay.weights(Change())
     edges, times = schedule.edges, schedule.solve(weights)
-    boundaries = max((rank.model.boundaries for rank in replay.ranks), key=lambda b: times[b[0]])
+    boundaries = max((model.boundaries for model in replay.models), key=lambda b: times[b[0]])
     chain = schedule.critical_edges(weights, times, int(boundaries[-1]))
     reached = times[edges.target[chain]]
     within = np.maximum(reached, times[boundaries[0]]) - np.maximum(

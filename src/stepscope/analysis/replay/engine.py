@@ -12,7 +12,7 @@ from stepscope.analysis.model import transfers
 from stepscope.analysis.model.matching import Excerpt
 from stepscope.analysis.replay.changes import Change, gain_ms
 from stepscope.analysis.replay.costs import Costs, Factors, balancing_factors
-from stepscope.analysis.replay.rank import RankModel, build_rank
+from stepscope.analysis.replay.rank import RankModel
 from stepscope.trace.columns import ints
 from stepscope.trace.derived.collectives import collective_rows
 from stepscope.trace.rank_trace import RankTrace
@@ -38,16 +38,16 @@ class Replay:
         # Ranks that share no collective may be far apart in time, and do not affect each other.
         first = min((openings[rank] for rank in matching.offsets), default=0)
         graph = Graph()
-        models = [
-            build_rank(graph, rank, own, openings[rank] - first if rank in matching.offsets else 0)
+        self.models = [
+            RankModel(graph, rank, own, openings[rank] - first if rank in matching.offsets else 0)
             for rank, own in traces.items()
         ]
-        self.joined_ranks = _add_durations(graph, models, matching, clocks)
+        self.joined_ranks = _add_durations(graph, self.models, matching, clocks)
         self.schedule = graph.finish()
         self._solved: dict[int, Floats] = {}
         self._taken_out: dict[Change, float] = {}
         self._keys: dict[tuple[Change, bool], int] = {}
-        self.ranks = [Costs(model, self.schedule.edges) for model in models]
+        self.ranks = [Costs(model, self.schedule.edges) for model in self.models]
         self.step_count = sum(len(rank.measured_ns) for rank in self.ranks)
         # A pipeline's step begins and ends on its first stage, against which the others shift.
         stages = np.array([job.mesh.stage(rank) for rank in traces])
@@ -57,11 +57,19 @@ class Replay:
 
     @property
     def step_numbers(self) -> list[int]:
-        return self.ranks[0].model.trace.steps.table["step"].to_list()
+        return self.models[0].trace.steps.table["step"].to_list()
+
+    @property
+    def rank_numbers(self) -> list[int]:
+        return [model.rank for model in self.models]
+
+    @property
+    def follows_host(self) -> bool:
+        return all(model.follows_host for model in self.models)
 
     @property
     def unexplained_ms(self) -> float:
-        return sum(rank.model.unexplained_ns for rank in self.ranks) / self.step_count / 1e6
+        return sum(model.unexplained_ns for model in self.models) / self.step_count / 1e6
 
     @cached_property
     def replayed_ms(self) -> float:
@@ -96,9 +104,21 @@ class Replay:
         with_wait = max(self._step_ms(change), self._step_ms(change + _NO_INPUT) + waiting)
         return min(with_wait, self._step_ms(others))
 
+    def saving_ms(self, change: Change) -> float:
+        """Returns what the change gains on a real step, if it does all that it is assumed to."""
+        step = self._job.step_time
+        if step.real_ms == step.traced_ms:
+            return step.saving("", self.replayed_ms - self.predict(change))
+        now, done = step, Change()
+        parts = {cause: Change((cause,)) for cause in change.remove}
+        parts |= {"bubble": Change(microbatches=change.microbatches), "": change}
+        for kind, part in parts.items():
+            now, done = now.after(kind, self.predict(done) - self.predict(done + part)), done + part
+        return step.real_ms - now.real_ms
+
     def retimed_ms(self, work_ns: Floats, host_factor: float) -> float:
         """The first rank's last step, if each row of its `device` took this long instead."""
-        edges, model = self.schedule.edges, self.ranks[0].model
+        edges, model = self.schedule.edges, self.models[0]
         weights = self._recorded.copy()
         is_work = edges.kind == Edge.WORK
         weights[is_work] = work_ns[model.work.row[edges.row[is_work]]]
@@ -135,7 +155,7 @@ class Replay:
 
     @cached_property
     def _has_backlog(self) -> bool:
-        firsts = (rank.model.trace.steps.table.row(0, named=True) for rank in self.ranks)
+        firsts = (model.trace.steps.table.row(0, named=True) for model in self.models)
         ms = sum(first["start"] - first["opens"] for first in firsts) / self.step_count / 1e6
         return bool(ms > _SLIGHT_BACKLOG * self.measured_ms)
 
@@ -146,10 +166,7 @@ class Replay:
             # Many changes, such as removing what a trace does not have, come to the same weights.
             key = self._keys[change, keep_backlog] = hash(weights.tobytes())
             if key not in self._solved:
-                models = [rank.model for rank in self.ranks]
-                nodes = np.array(
-                    [[*each.boundaries[[0, -1]], *each.host_bounds] for each in models]
-                )
+                nodes = np.array([[*m.boundaries[[0, -1]], *m.host_bounds] for m in self.models])
                 self._solved[key] = self.schedule.solve(weights)[nodes.T]
         return self._solved[self._keys[change, keep_backlog]]
 
@@ -162,10 +179,10 @@ class Replay:
 
     @cached_property
     def _balance(self) -> dict[int, list[Factors]]:
-        times = {rank.model.rank: rank.own_time for rank in self.ranks}
+        costs = {rank.model.rank: rank for rank in self.ranks}
         balance: dict[int, list[Factors]] = {}
-        for peers in self._job.mesh.peers(times):
-            balance |= zip(peers, balancing_factors([times[rank] for rank in peers]), strict=True)
+        for peers in self._job.mesh.peers(costs):
+            balance |= zip(peers, balancing_factors([costs[rank] for rank in peers]), strict=True)
         return balance
 
 

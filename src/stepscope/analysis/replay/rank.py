@@ -2,14 +2,12 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.analysis.graph import ORIGIN, Edge, Graph, NotReplayableError
 from stepscope.analysis.replay.waits import find_waits
 from stepscope.analysis.replay.work import (
-    Work,
     device_work,
     host_collectives,
     stream_order,
@@ -130,69 +128,43 @@ class Threads:
         return handed, first, last, awaited & ~self._waits[self._main].holds(handed)
 
 
-@dataclass(frozen=True)
 class RankModel:
-    rank: int
-    trace: RankTrace
-    work: Work
-    follows_host: bool  # else the trace does not show what the host waits for
-    starts: Ints  # the nodes of each piece of work
-    ends: Ints
+    """Adds a rank to the graph. Its first step opens `offset_ns` after the earliest rank's."""
+
     boundaries: Ints  # the nodes at which the first step begins and each step ends
     host_bounds: Ints  # those at which the host enters the first step and leaves the last
-    waiting: Intervals  # when the training thread was recorded waiting for work
+    waiting = _NO_TIME  # when the training thread was recorded waiting for work
     unexplained_ns: int  # in which the device was idle though work was ready
 
-
-def build_rank(graph: Graph, rank: int, trace: RankTrace, offset_ns: int) -> RankModel:
-    """`offset_ns` is when the rank's first step opens, after the earliest rank's."""
-    steps = trace.steps
-    if trace.device_lost or steps.markers_only:
-        raise NotReplayableError("the trace has lost its steps' work")
-    has_device = len(trace.device) > 0
-    is_work = of_kind(trace.host, "operator") | named(trace.host, vocabulary.HOST_COLLECTIVE)
-    if not has_device and not is_work.any():
-        raise NotReplayableError("the trace has neither device work nor operators")
-    launches = named(trace.host, _LAUNCH) & of_kind(trace.host, "api")
-    follows_host = steps.on_host_clock and (bool(launches.any()) or not has_device)
-    edges = "opens" if follows_host else "start", "closes" if follows_host else "end"
-    marks = np.r_[ints(steps.table, edges[0])[:1], ints(steps.table, edges[1])]
-    opens, closes = int(marks[0]), int(marks[-1]) + (steps.marker is None)
-    work = (
-        device_work(trace, opens, closes, follows_host)
-        if has_device
-        else host_collectives(trace, opens, closes)
-    )
-    builder = _RankGraphBuilder(graph, rank, trace, work, opens, offset_ns)
-    boundaries = builder.with_host(marks, closes) if follows_host else builder.device_alone(marks)
-    return RankModel(
-        rank=rank,
-        trace=trace,
-        work=work,
-        follows_host=follows_host,
-        starts=builder.starts,
-        ends=builder.ends,
-        boundaries=boundaries,
-        host_bounds=builder.host_bounds if follows_host else boundaries[[0, -1]],
-        waiting=builder.waiting,
-        unexplained_ns=builder.unexplained_ns,
-    )
-
-
-class _RankGraphBuilder:
-    def __init__(
-        self, graph: Graph, rank: int, trace: RankTrace, work: Work, opens: int, offset_ns: int
-    ) -> None:
-        self._graph, self._rank, self._trace = graph, rank, trace
-        self._work, self._opens = work, opens
-        self._opening, self._order = graph.nodes(1), stream_order(work)
-        self.starts, self.ends = graph.nodes(len(work.row)), graph.nodes(len(work.row))
-        self.waiting, self.unexplained_ns = Intervals.of(), 0
+    def __init__(self, graph: Graph, rank: int, trace: RankTrace, offset_ns: int) -> None:
+        self._graph, self.rank, self.trace, steps = graph, rank, trace, trace.steps
+        if trace.device_lost or steps.markers_only:
+            raise NotReplayableError("the trace has lost its steps' work")
+        has_device = len(trace.device) > 0
+        is_work = of_kind(trace.host, "operator") | named(trace.host, vocabulary.HOST_COLLECTIVE)
+        if not has_device and not is_work.any():
+            raise NotReplayableError("the trace has neither device work nor operators")
+        launches = named(trace.host, _LAUNCH) & of_kind(trace.host, "api")
+        # Some traces do not show what the host waits for.
+        self.follows_host = steps.on_host_clock and (bool(launches.any()) or not has_device)
+        first, last = ("opens", "closes") if self.follows_host else ("start", "end")
+        marks = np.r_[ints(steps.table, first)[:1], ints(steps.table, last)]
+        self._opens, closes = int(marks[0]), int(marks[-1]) + (steps.marker is None)
+        if has_device:
+            self.work = device_work(trace, self._opens, closes, self.follows_host)
+        else:
+            self.work = host_collectives(trace, self._opens, closes)
+        self._opening, self._order = graph.nodes(1), stream_order(self.work)
+        self.starts, self.ends = graph.nodes(len(self.work.row)), graph.nodes(len(self.work.row))
         graph.connect(rank, Edge.OPENING, ORIGIN, self._opening, offset_ns)
+        if self.follows_host:
+            self._add_host(marks, closes)
+        else:
+            self._add_gaps(marks)
 
-    def with_host(self, marks: Ints, closes: int) -> Ints:
-        graph, rank, work = self._graph, self._rank, self._work
-        trace, steps = self._trace, self._trace.steps
+    def _add_host(self, marks: Ints, closes: int) -> None:
+        graph, rank, work = self._graph, self.rank, self.work
+        trace, steps = self.trace, self.trace.steps
         main, host_marks = steps.thread or 0, marks.copy()
         if steps.marker is None:  # a capture that ends with device work ends when that does
             host_marks[-1] = ints(trace.host, "end").max()
@@ -200,7 +172,7 @@ class _RankGraphBuilder:
         launched = np.flatnonzero(work.submitted > -NEVER)
         threads.add(np.full(len(marks), main), host_marks)
         threads.add(work.thread[launched], work.submitted[launched])
-        all_waits = find_waits(self._trace, work, self._opens, closes)
+        all_waits = find_waits(self.trace, work, self._opens, closes)
         for waits in all_waits:
             threads.add_waits(waits.thread, waits.begin, waits.until)
         threads.build(graph, rank)
@@ -215,23 +187,18 @@ class _RankGraphBuilder:
             graph.connect(rank, waits.kind, self.ends[waits.awaited], resumes, lag, waits.begin)
         submissions = threads.node(work.thread[launched], work.submitted[launched])
         self._start_work(launched, submissions)
-        boundaries, self.host_bounds = (
-            graph.nodes(len(marks)),
-            threads.node(main, host_marks[[0, -1]]),
-        )
-        graph.connect(rank, Edge.FIXED, threads.node(main, host_marks), boundaries)
+        self.boundaries = graph.nodes(len(marks))
+        self.host_bounds = threads.node(main, host_marks[[0, -1]])
+        graph.connect(rank, Edge.FIXED, threads.node(main, host_marks), self.boundaries)
         if len(trace.device):
-            self._catch_up(
-                boundaries, np.r_[marks[:-1], closes], from_first=steps.marker is not None
-            )
-        return boundaries
+            self._catch_up(np.r_[marks[:-1], closes], from_first=steps.marker is not None)
 
-    def device_alone(self, marks: Ints) -> Ints:
+    def _add_gaps(self, marks: Ints) -> None:
         """With no host to follow, each idle gap stays as long as it was."""
-        graph, rank, work = self._graph, self._rank, self._work
-        none = np.empty(0, np.int64)
-        boundaries = graph.nodes(len(marks))
-        self._start_work(none, none, keep_gaps=True)
+        graph, rank, work = self._graph, self.rank, self.work
+        self.boundaries = boundaries = graph.nodes(len(marks))
+        self.host_bounds, none = boundaries[[0, -1]], np.empty(0, np.int64)
+        self._start_work(none, none)
         graph.connect(rank, Edge.FIXED, self._opening, boundaries[:1])
         graph.connect(rank, Edge.FIXED, boundaries[:-1], boundaries[1:])
         by_end = np.argsort(work.end, kind="stable")
@@ -239,11 +206,10 @@ class _RankGraphBuilder:
         sources = np.r_[self._opening, self.ends[by_end]][done]
         since = np.r_[self._opens, work.end[by_end]][done]
         graph.connect(rank, Edge.GAP, sources, boundaries[1:], marks[1:] - since, since)
-        return boundaries
 
-    def _start_work(self, launched: Ints, submissions: Ints, keep_gaps: bool = False) -> None:
+    def _start_work(self, launched: Ints, submissions: Ints) -> None:
         """Adds an edge for each thing that a piece of work needs before it can start."""
-        graph, rank, work = self._graph, self._rank, self._work
+        graph, rank, work = self._graph, self.rank, self.work
         (after, previous), (during, beside) = self._order
         # Work under way at the opening keeps its start: that is the device's backlog.
         ready = np.minimum(work.start, self._opens)
@@ -256,7 +222,7 @@ class _RankGraphBuilder:
         ready[during] = work.start[during]
         lead = work.start[during] - work.start[beside]
         graph.connect(rank, Edge.WORK, self.starts[beside], self.starts[during], lead, row=beside)
-        waiting, awaited = waits_between_streams(self._trace, work, ready)
+        waiting, awaited = waits_between_streams(self.trace, work, ready)
         np.maximum.at(ready, waiting, work.end[awaited])
         unprompted = np.flatnonzero((ready == self._opens) & (work.submitted == -NEVER))
         needs = [
@@ -265,9 +231,10 @@ class _RankGraphBuilder:
             (waiting, self.ends[awaited], work.end[awaited]),
             (unprompted, self._opening, np.full(len(unprompted), self._opens)),
         ]
+        keep_gaps = not self.follows_host
         longest = NEVER if keep_gaps else _longest_dispatch((work.start - ready)[launched])
         late = Intervals.of(np.minimum(ready + longest, work.start), work.start)
-        self.unexplained_ns = (late - Intervals.of_rows(self._trace.device)).total
+        self.unexplained_ns = (late - Intervals.of_rows(self.trace.device)).total
         for indices, sources, met in needs:
             delay, decided = work.start[indices] - met, met >= ready[indices]
             # Work whose launch was lost may have waited for that, so its delay is no latency.
@@ -279,9 +246,9 @@ class _RankGraphBuilder:
             kind = Edge.GAP if keep_gaps else Edge.DISPATCH
             graph.connect(rank, kind, sources, self.starts[indices], latency, met, indices)
 
-    def _catch_up(self, boundaries: Ints, marks: Ints, from_first: bool) -> None:
+    def _catch_up(self, marks: Ints, from_first: bool) -> None:
         """A step begins once the device has finished all that was launched before it."""
-        work = self._work
+        work, boundaries = self.work, self.boundaries
         next_mark = np.searchsorted(marks, work.issued, side="right")
         next_mark = np.maximum(next_mark, 0 if from_first else 1)
         counts = (work.call >= 0) | (work.issued == -NEVER) | (not from_first)
@@ -289,8 +256,8 @@ class _RankGraphBuilder:
         after, previous = self._order[0]  # work that other work of its step follows needs no edge
         counts[previous[counts[after] & (next_mark[after] == next_mark[previous])]] = False
         due = np.flatnonzero(counts)
-        self._graph.connect(self._rank, Edge.FIXED, self.ends[due], boundaries[next_mark[due]])
-        self._graph.connect(self._rank, Edge.FIXED, boundaries[:-1], boundaries[1:])
+        self._graph.connect(self.rank, Edge.FIXED, self.ends[due], boundaries[next_mark[due]])
+        self._graph.connect(self.rank, Edge.FIXED, boundaries[:-1], boundaries[1:])
 
 
 def _longest_dispatch(delays: Ints) -> int:

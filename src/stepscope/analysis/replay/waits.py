@@ -86,10 +86,7 @@ def _syncs(trace: Trace, work: Work, calls: Ints) -> Waits:
         last_to_end = np.where(work.ends(found) > work.ends(last_to_end), found, last_to_end)
     # Whatever it was told to wait for, a call that blocked was released by what ended last.
     blocked = np.flatnonzero(work.ends(last_to_end) > begins)
-    entry, target = (
-        np.concatenate([*entries, blocked]),
-        np.concatenate([*awaited, last_to_end[blocked]]),
-    )
+    entry, target = np.r_[*entries, blocked], np.r_[*awaited, last_to_end[blocked]]
     until = np.clip(work.ends(last_to_end), begins, ends)
     return Waits(Edge.SYNC, threads[entry], begins[entry], until[entry], target)
 

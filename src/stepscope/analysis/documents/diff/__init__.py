@@ -27,7 +27,6 @@ from stepscope.analysis.documents.diff.sides import (
     side_of,
 )
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import untraced_slowdowns
 from stepscope.analysis.job.selection import has_stacks
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure import meter
@@ -101,7 +100,7 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
     old, new = _like_with_like(before, after)
     change = time_change(old, new)
     breakdown = None
-    is_outdated = any(untraced_slowdowns(side.job) for side in (before, after))
+    is_outdated = any(side.job.untraced_slowdowns for side in (before, after))
     if before.traced_steps and after.traced_steps and not is_outdated:
         breakdown = breakdown_change(before.traced_steps, after.traced_steps)
     breakdown = breakdown or breakdown_change(old, new)
@@ -305,7 +304,7 @@ def _unlike(before: Side, after: Side, old: Timing, new: Timing) -> Iterator[Not
     if subjects[0] != subjects[1]:
         yield Notice("different_steps", None, 1, "compares {} with {}".format(*subjects))
     for label, side in (("before", before), ("after", after)):
-        for slowdown in untraced_slowdowns(side.job)[:1]:
+        for slowdown in side.job.untraced_slowdowns[:1]:
             message = (
                 f"the run {label} slowed down at step {slowdown.from_step:,}, after its profiled "
                 "steps, so its operators, kernels and timeline do not show that"

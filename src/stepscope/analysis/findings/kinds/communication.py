@@ -14,8 +14,11 @@ from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.model.transfers import exposed_wait
 from stepscope.analysis.rank.job_setup import Setup
 from stepscope.common.axes import AXES
+from stepscope.common.causes import CAUSES
 from stepscope.common.text import format_ms
 
+_SHARES = Shares(0.2, 0.5, 0.9)
+_TRANSFER = pl.coalesce("transfer", pl.col("end") - pl.col("start"))
 _OVERLAPPED_SHARE = 0.2  # of a collective's time
 _LARGE_SHARE = 0.25  # of a step
 _SMALL_COLLECTIVE_MS = 0.3
@@ -46,20 +49,18 @@ _FOR_AXIS: dict[str | None, str] = {
 
 
 def find(job: Job) -> Iterator[Finding]:
-    found = [_finding(job, loss)] if (loss := lost_time.traced(job, "communication")) else []
-    transfer = pl.coalesce("transfer", pl.col("end") - pl.col("start"))
-    if job.timed_ranks and len(kinds := _by_kind(job, IS_COUNTED, transfer, len(job.steps))):
+    if loss := lost_time.traced(job, "communication"):
+        yield _finding(job, loss)
+    if job.timed_ranks and len(kinds := _by_kind(job, IS_COUNTED, _TRANSFER, len(job.steps))):
         fix = _fix(job, kinds, float(kinds["count"].sum()), float(kinds["ms"].sum()))
-        found += lost_time.latent(job, "communication", fix)
-    return (replace(each, shares=Shares(0.2, 0.5, 0.9), spares_the_host=False) for each in found)
+        yield from lost_time.latent(job, "communication", fix=fix, shares=_SHARES)
 
 
 def _finding(job: Job, loss: lost_time.Loss) -> Finding:
-    chosen = pl.col("rank").is_in([rank.number for rank in loss.ranks])
-    step_count = sum(len(rank.counted) for rank in loss.ranks)
+    chosen = pl.col("rank").is_in(loss.ranks) & IS_COUNTED
     is_split = job.mesh.size("data") < job.mesh.world_size
     in_transfer = pl.col("exposed") - exposed_wait().fill_null(0)
-    kinds = _by_kind(job, chosen & IS_COUNTED, in_transfer, step_count)
+    kinds = _by_kind(job, chosen, in_transfer, loss.steps)
     named = " and ".join(
         f"{kind}{f' on the {axis} axis' if is_split and axis in AXES else ''} ({format_ms(ms)})"
         for kind, axis, ms, *_ in kinds.head(2).rows()
@@ -67,7 +68,7 @@ def _finding(job: Job, loss: lost_time.Loss) -> Finding:
     count = float(kinds["count"].sum()) or loss.count
     evidence: list[str | Where] = [loss.times(count, "collective"), *filter(None, [named])]
     fix = _fix(job, kinds, count, loss.ms)
-    slow_ms = _beyond_equals(job, chosen & IS_COUNTED) / step_count / 1e6
+    slow_ms = _beyond_equals(job, chosen) / loss.steps / 1e6
     if slow_ms > loss.ms / 2 and fix.id != "gather_less_often":
         evidence.append(f"{format_ms(slow_ms)} is in a few that take far longer than their equals")
         fix = _FIND_THE_WAIT
@@ -77,27 +78,26 @@ def _finding(job: Job, loss: lost_time.Loss) -> Finding:
             fix = replace(fix, text=f"{_TRACE_ALL_RANKS} {fix.text}")
     else:
         evidence.append("waiting for late ranks is not counted")
-    finding = loss.finding(
+    problem = CAUSES["communication"].problem
+    return loss.finding(
         f"Communication with no compute beside it takes {loss.amount}.",
-        evidence,
-        fix,
-        "the fix hides or spares about half of the transfers' time",
+        evidence=evidence,
+        fix=fix,
+        assumption="the fix hides or spares about half of the transfers' time",
+        problem="the network or late ranks" if job.hides_late_ranks else problem,
+        shares=_SHARES,
+        spares_the_host=False,
+        floor_ms=loss.ms * (fix.id in _OVERLAPPING),
     )
-    problem = "the network or late ranks" if job.hides_late_ranks else finding.problem
-    return replace(finding, problem=problem, floor_ms=loss.ms * (fix.id in _OVERLAPPING))
 
 
 def _beyond_equals(job: Job, chosen: pl.Expr) -> float:
     """Returns the exposed time of transfers that were far slower than others of their size."""
-    ns = pl.coalesce("transfer", pl.col("end") - pl.col("start"))
-    usual = ns.median().over("collective", "bytes", "group")
-    beyond = pl.min_horizontal(ns - usual, "exposed").filter(ns > _FAR_SLOWER * usual)
+    usual = _TRANSFER.median().over("collective", "bytes", "group")
+    beyond = pl.min_horizontal(_TRANSFER - usual, "exposed").filter(_FAR_SLOWER * usual < _TRANSFER)
     sized = chosen & pl.col("bytes").is_not_null()
-    return float(
-        job.matching.rows.collect(lambda rows: rows.filter(sized).select(ns=beyond.sum()))[
-            "ns"
-        ].sum()
-    )
+    sums = job.matching.rows.collect(lambda rows: rows.filter(sized).select(ns=beyond.sum()))
+    return float(sums["ns"].sum())
 
 
 def _by_kind(job: Job, chosen: pl.Expr, ns: pl.Expr, step_count: int) -> pl.DataFrame:

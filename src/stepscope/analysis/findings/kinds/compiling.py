@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import Finding, Fix
@@ -50,13 +49,13 @@ def _traced(job: Job, loss: lost_time.Loss) -> Finding:
     counts = [f"{loss.times(n, noun)} ({format_ms(ms)})" for noun, (ms, n) in parts.items() if n]
     is_recompiling = parts["compile"][0] > parts["graph break"][0]
     subject = "Compiling again" if is_recompiling else "Going in and out of compiled graphs"
-    finding = loss.finding(
+    return loss.finding(
         f"{subject} takes {loss.amount}.",
-        [*counts, *loss.where("range", "line")],
-        _fix(is_recompiling, job.setup),
-        "nothing is compiled again, and no time passes between graphs",
+        evidence=[*counts, *loss.where("range", "line")],
+        fix=_fix(is_recompiling, job.setup),
+        assumption="nothing is compiled again, and no time passes between graphs",
+        topic=TRACED if is_recompiling else None,
     )
-    return replace(finding, topic=TRACED if is_recompiling else None)
 
 
 def _fix(is_recompiling: bool, setup: Setup) -> Fix:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import Loader, breakdown
+from stepscope.analysis.job.pace import Loader
 from stepscope.analysis.measure.actors import UPDATE, Iteration
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.analysis.rank import kernels
@@ -32,7 +32,7 @@ _NO_CORES = Fix(
 
 
 def find_input(job: Job) -> Iterator[Finding]:
-    loader = Loader.of(job)
+    loader = job.loader
     fix, floor_ms = for_loader(job), loader.floor_ms
     assumption = f"loading scales with the workers, down to {format_ms(floor_ms)} a step"
     if fix is _PERSISTENT:
@@ -40,11 +40,11 @@ def find_input(job: Job) -> Iterator[Finding]:
         assumption = "an epoch's first batch comes as quickly as the others"
     elif fix is _NO_CORES:
         assumption = "the loader then keeps up with the step"
-    opening = "Training waits for data for"
-    found = lost_time.measured(job, "input", opening, fix, assumption)
-    for finding in (*found, *lost_time.latent(job, "input", fix)):
-        evidence = [*finding.evidence, *_use(loader)]
-        yield replace(finding, floor_ms=floor_ms, evidence=evidence, shares=Shares(0.75, 1, 1.05))
+    opening, shares = "Training waits for data for", Shares(0.75, 1, 1.05)
+    fields = {"fix": fix, "assumption": assumption, "floor_ms": floor_ms, "shares": shares}
+    for finding in lost_time.measured(job, "input", opening, **fields):
+        yield replace(finding, evidence=[*finding.evidence, *_use(loader)])
+    yield from lost_time.latent(job, "input", **fields)
 
 
 def _use(loader: Loader) -> Iterator[str]:
@@ -56,7 +56,7 @@ def _use(loader: Loader) -> Iterator[str]:
 
 
 def for_loader(job: Job) -> Fix:
-    loader, setup = Loader.of(job), job.setup
+    loader, setup = job.loader, job.setup
     if loader.restarts_ms > loader.wait_ms / 2:
         return _PERSISTENT
     if setup.xla and loader.workers is None:
@@ -151,7 +151,7 @@ def _scaling_ms(job: Job, slots: np.ndarray, work_ns: np.ndarray) -> tuple[float
         (slope, _), covariance = np.polyfit(slots, work_ns / 1e6, 1, cov=True)
         if slope > _LEAST_SLOPE_ERRORS * covariance[0, 0] ** 0.5:
             return min(float(slope * slots.mean()), whole), "as steps of different sizes show"
-    if not (compute := breakdown(job)["compute"]):
+    if not (compute := job.breakdown["compute"]):
         return whole, "which is all but the wait for input"
     classes = kernels.class_table(job.table_parts("classes"))
     fixed = float(classes.filter(name="optimizer")["share"].sum())
@@ -223,10 +223,6 @@ def find_rollout(job: Job) -> Iterator[Finding]:
     )
 
 
-def _outside_updates_ms(iteration: Iteration) -> float:
-    return sum(ms for name, ms in iteration.parts_ms.items() if name != UPDATE)
-
-
 def _for_rollout(
     job: Job, iteration: Iteration, making: dict[str, float], chief: str
 ) -> tuple[Fix, float, str]:
@@ -237,7 +233,8 @@ def _for_rollout(
         return _PARALLEL_REWARDS, gain, f"{_SCORERS} scorers run at once, each with a core"
     if chief == ROLLOUT and setups and not setups[-1].uses_vllm and job.logs[0].device:
         return _VLLM, making[ROLLOUT] * 2 / 3, "vLLM generates three times as fast"
-    halved = _outside_updates_ms(iteration) / 2  # the wait between actors is for each rollout too
+    # The wait between actors is for each rollout too.
+    halved = sum(ms for name, ms in iteration.parts_ms.items() if name != UPDATE) / 2
     hidden = min(making.get(ROLLOUT, 0), iteration.parts_ms.get(UPDATE, 0))
     if iteration.is_apart and hidden > halved / 2:
         return _OVERLAP, hidden, "the actors do not compete for a device"

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stepscope.analysis.findings import lost_time
-from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Place, Shares, Where
+from stepscope.analysis.findings.finding import CHANGES_ROUNDING, Finding, Fix, Place, Shares
 from stepscope.analysis.findings.kinds.failure import ASYNC_SAVE
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
@@ -28,7 +28,7 @@ _SHARES = {  # by the fix's id
     **dict.fromkeys((*_FOR_LAUNCHES, "static_cache", "one_program"), Shares(0.4, 0.75, 0.95)),
 }
 _OTHER_SHARES = Shares(0.6, 0.9, 1)
-_ASSUMPTION = "the fix removes as much of the host's own work as such fixes usually do"
+_ASSUMED = "the fix removes as much of the host's own work as such fixes usually do"
 
 ALREADY_COMPILED = Fix("compiled_above", "The compiling above brings this too.")
 STATIC_CACHE = Fix(
@@ -96,29 +96,28 @@ _FOR_PLACES = {
         'The host waits for other ranks: drop barriers from the step, and use backend="nccl".',
     ),
 }
-
 _FEWEST_SAMPLES = 2
 
 
 def find(loaded: LoadedJob) -> Iterator[Finding]:
-    job, found = loaded.job.training, []
+    job = loaded.job.training
     if loss := lost_time.traced(job, "host"):
-        if not loss.places["line"] and loss.part("long_gaps")[0] > loss.ms / 2:
-            loss.places["line"] = _sampled_lines(loaded, [rank.number for rank in loss.ranks])
-        found.append(_beside_a_device(job, loss) if job.has_device else _on_a_cpu(job, loss))
+        if not loss.places["line"] and loss.is_mostly("long_gaps"):
+            loss.places["line"] = _sampled_lines(loaded, loss.ranks)
+        finding = _beside_a_device(job, loss) if job.has_device else _on_a_cpu(job, loss)
+        yield replace(finding, shares=_SHARES.get(finding.fix.id, _OTHER_SHARES))
     fix = _for_launches(job.setup) if job.has_device else _for_python(job.setup)
-    for each in (*found, *lost_time.latent(job, "host", fix)):
-        yield replace(each, shares=_SHARES.get(each.fix.id, _OTHER_SHARES))
+    yield from lost_time.latent(job, "host", fix=fix, shares=_SHARES.get(fix.id, _OTHER_SHARES))
 
 
 def _on_a_cpu(job: Job, loss: lost_time.Loss) -> Finding:
     fix = _for_known_place(loss) or _for_python(job.setup)
-    if loss.part("long_gaps")[0] > loss.ms / 2:  # which no compiler shortens
-        fix = _for_long_gaps(job, loss, 0)
-    evidence: list[str | Where] = [*loss.where("operator", "range", "line")]
-    evidence = evidence or [f"no range or stack frame covers it: use {_stacks_option(job)}"]
+    if loss.is_mostly("long_gaps"):  # which no compiler shortens
+        fix = _for_long_gaps(job, loss, before_uploads=False)
+    uncovered = [f"no range or stack frame covers it: use {_stacks_option(job)}"]
+    evidence = loss.where("operator", "range", "line") or uncovered
     message = f"Python between operators takes {loss.amount}."
-    return replace(loss.finding(message, evidence, fix, _ASSUMPTION), problem="Python")
+    return loss.finding(message, evidence=evidence, fix=fix, assumption=_ASSUMED, problem="Python")
 
 
 def _beside_a_device(job: Job, loss: lost_time.Loss) -> Finding:
@@ -126,7 +125,7 @@ def _beside_a_device(job: Job, loss: lost_time.Loss) -> Finding:
     launches = loss.times(loss.count, "launch", "launches")
     if work_ms and pieces:
         launches += f", with {format_ms(work_ms / pieces)} of compute each"
-    assumption = _ASSUMPTION
+    assumption = _ASSUMED
     many = loss.count >= _MANY_LAUNCHES and loss.ms / loss.count < _SLOW_LAUNCH_MS
     if many and loss.part("long_gaps")[0] < loss.ms / 2:
         fix, problem = _for_launches(job.setup), "launching kernels"
@@ -134,11 +133,11 @@ def _beside_a_device(job: Job, loss: lost_time.Loss) -> Finding:
             assumption += "; recording stacks slowed it"
     else:
         # Outside steps, a gap before an upload may as well be the making of the model.
-        fix = _for_long_gaps(job, loss, loss.part("before_uploads")[0] if job.has_markers else 0)
+        fix = _for_long_gaps(job, loss, job.has_markers and loss.is_mostly("before_uploads"))
         problem = CAUSES["host"].problem
     message = f"The device sits idle for {loss.amount} until the host launches its next work."
-    evidence: list[str | Where] = [launches, *loss.where("operator", "range", "line")]
-    return replace(loss.finding(message, evidence, fix, assumption), problem=problem)
+    evidence = [launches, *loss.where("operator", "range", "line")]
+    return loss.finding(message, evidence=evidence, fix=fix, assumption=assumption, problem=problem)
 
 
 def _for_python(setup: Setup) -> Fix:
@@ -195,7 +194,7 @@ def _for_known_place(loss: lost_time.Loss) -> Fix | None:
     return None
 
 
-def _for_long_gaps(job: Job, loss: lost_time.Loss, before_uploads_ms: float) -> Fix:
+def _for_long_gaps(job: Job, loss: lost_time.Loss, before_uploads: bool) -> Fix:
     """Returns the fix for idle time that is not spread over many launches."""
     setup, places = job.setup, loss.places
     if fix := _for_known_place(loss):
@@ -212,7 +211,7 @@ def _for_long_gaps(job: Job, loss: lost_time.Loss, before_uploads_ms: float) -> 
                 "slow_call",
                 f"Single calls of {chief.name} are slow: warm it up, or look for CPU tensors.",
             )
-    if before_uploads_ms > loss.ms / 2:
+    if before_uploads:
         sign = "The gaps end in copies to the device, as when a batch is made."
         return replace(_PREPARE, text=f"{sign} {_PREPARE.text}")
     if places["line"] or (setup.stacks and places["operator"]):

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
-from stepscope.analysis.job.pace import breakdown, starved_ms
+from stepscope.analysis.job.pace import starved_ms
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.common.causes import WORTHWHILE_SHARE
 from stepscope.common.text import amount, format_ms, format_ranks
@@ -35,7 +35,7 @@ class Starved(Struct):
 
 
 def find_starvation(job: Job) -> Iterator[Finding]:
-    step_ms = job.meter and job.meter.step_time_ms.mean
+    step_ms = job.metered_ms
     if not step_ms or (lost := starved_ms(job)) < WORTHWHILE_SHARE * step_ms:
         return
     worst = max(job.starvation, key=lambda each: each.share)
@@ -86,12 +86,11 @@ class Throttling(Struct):
 
 def find_throttling(job: Job) -> Iterator[Finding]:
     found = [each for log in job.logs if log.device and (each := _throttling(log))]
-    if not (found and job.meter and (step_ms := job.meter.step_time_ms.mean)):
+    if not (found and job.meter and (step_ms := job.metered_ms)):
         return
     worst, ranks = max(found, key=lambda each: each.lost_share), [each.rank for each in found]
     # With several ranks, the mean breakdown holds the others' wait for this one.
-    parts = breakdown(job)
-    busy_ms = step_ms - (parts["host"] or 0) - (job.meter.input_wait_ms or 0)
+    busy_ms = step_ms - (job.breakdown["host"] or 0) - (job.meter.input_wait_ms or 0)
     if (lost := worst.lost_share * busy_ms) < WORTHWHILE_SHARE * step_ms:
         return
     clocks = f"{amount(worst.clock_hz, 'Hz')} of {amount(worst.max_clock_hz, 'Hz')}"

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import USUAL_SHARES, Finding, Fix
 from stepscope.analysis.findings.kinds.stalls import FREEZE
-from stepscope.analysis.findings.pricing import saving_from
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure import imbalance
 from stepscope.analysis.measure.imbalance import (
@@ -22,10 +21,12 @@ from stepscope.analysis.measure.imbalance import (
     exchanged,
     is_routed_more,
 )
+from stepscope.analysis.measure.pass_table import PassTable
 from stepscope.analysis.measure.pipeline import GPIPE, INTERLEAVED
 from stepscope.analysis.measure.stragglers import culprits
 from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.replay.changes import Change, gain_ms
+from stepscope.analysis.replay.engine import TRUSTED_ERROR
 from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
 from stepscope.common.text import format_ms, format_ranks
 
@@ -86,7 +87,7 @@ def find_bubble(job: Job) -> list[Finding]:
             details=Bubble(
                 pipeline.bubble_ms, pipeline.bubble_fraction, ideal, pipeline.idle_ms, more
             ),
-            saving_from=saving_from(workers) if change else "estimate",
+            saving_from=_saving_from(workers) if change else "estimate",
             assumption=f"with {more} micro-batches, a pass shrinks in proportion to its size",
             problem=CAUSES["bubble"].problem,
             cause="bubble",
@@ -156,7 +157,7 @@ def find_imbalance(job: Job) -> Iterator[Finding]:
             evidence=evidence,
             fix=account.fix,
             details=UnevenWork(cause, slowdown, stages, found.lost_ms, found.correlation),
-            saving_from=saving_from(workers),
+            saving_from=_saving_from(workers),
             assumption=_EVEN_WORK,
             problem=f"the {cause}",
             cause="imbalance",
@@ -165,6 +166,11 @@ def find_imbalance(job: Job) -> Iterator[Finding]:
         )
         yield as_uneven_batches(finding, job) if cause == SLOW_WORKER else finding
         return
+
+
+def _saving_from(workers: PassTable) -> str:
+    """Says whether a saving that the replay of passes gives can be trusted as a replay."""
+    return "replay" if abs(workers.replay.error) <= TRUSTED_ERROR else "estimate"
 
 
 def _message(lost_ms: float, step_ms: float, subject: str) -> str:
@@ -268,7 +274,7 @@ def as_uneven_batches(finding: Finding, job: Job) -> Finding:
     step_ms = mean_ms(job.metered_steps if finding.metered else job.steps, "time")
     origin = "estimate"
     if (workers := job.workers) and (job.pipeline or job.mesh.stages == 1) and not finding.metered:
-        change, origin = Change(("imbalance",)), saving_from(workers)
+        change, origin = Change(("imbalance",)), _saving_from(workers)
         saving, step_ms = gain_ms(job, change, {}), workers.replay.replayed_ms
     stages, who = [job.mesh.stage(peers[0])], format_ranks(finding.ranks)
     cause, fix, subject = BATCHES, _EVEN_BATCHES, f"rank {who} is given more than the others"

@@ -3,25 +3,31 @@
 import re
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from stepscope.analysis.findings import lost_time
 from stepscope.analysis.findings.finding import Finding, Fix, Shares
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.rank.job_setup import Setup
 from stepscope.common.text import amount
 
+_LEVELS = ("work", "operator", "range", "line")
+_MANY_CALLS = 100
+FREEZE = Fix(
+    "gc_freeze",
+    "Call gc.freeze() after set-up, or gc.disable() and run gc.collect() on all ranks in the "
+    "same step every few hundred steps.",
+    "Freezing long-lived objects",
+)
+
 
 def find_sync(job: Job) -> Iterator[Finding]:
     if loss := lost_time.traced(job, "sync"):
-        places = loss.where("work", "operator", "range", "line")
-        finding = loss.finding(
+        yield loss.finding(
             f"The host stops to wait for the device, which then runs dry for {loss.amount}.",
-            [loss.times(loss.count, "blocking call"), *places],
-            _for_sync(loss),
-            "blocking calls return at once",
+            evidence=[loss.times(loss.count, "blocking call"), *loss.where(*_LEVELS)],
+            fix=_for_sync(loss),
+            assumption="blocking calls return at once",
+            spares_the_host=False,
         )
-        yield replace(finding, spares_the_host=False)
 
 
 def _for_sync(loss: lost_time.Loss) -> Fix:
@@ -31,7 +37,7 @@ def _for_sync(loss: lost_time.Loss) -> Fix:
         sum(loss.part("copy", name)[0] for name in set(copies["name"]) if way in name) > loss.ms / 3
         for way in ("DtoH", "HtoD")
     )
-    if loss.part("loops")[0] > loss.ms / 2:
+    if loss.is_mostly("loops"):
         return Fix(
             "read_once",
             "A loop reads one value at a time: compute on the whole tensor, or read it once with "
@@ -64,29 +70,18 @@ def _for_sync(loss: lost_time.Loss) -> Fix:
     )
 
 
-FREEZE = Fix(
-    "gc_freeze",
-    "Call gc.freeze() after set-up, or gc.disable() and run gc.collect() on all ranks in the "
-    "same step every few hundred steps.",
-    "Freezing long-lived objects",
-)
-
-
 def find_gc(job: Job) -> Iterator[Finding]:
     opening = "Python's garbage collector holds up training for"
-    return lost_time.measured(job, "gc", opening, FREEZE, "collections take no time")
-
-
-_MANY_CALLS = 100
+    return lost_time.measured(job, "gc", opening, fix=FREEZE, assumption="collections take no time")
 
 
 def find_allocator(job: Job) -> Iterator[Finding]:
     if loss := lost_time.traced(job, "allocator"):
         yield loss.finding(
             f"The device sits idle for {loss.amount} while the host allocates and frees memory.",
-            [loss.times(loss.count, "call"), *loss.where("work", "operator", "line")],
-            _for_allocator(loss.top("work"), loss.count),
-            "these calls take no time and wait for nothing",
+            evidence=[loss.times(loss.count, "call"), *loss.where("work", "operator", "line")],
+            fix=_for_allocator(loss.top("work"), loss.count),
+            assumption="these calls take no time and wait for nothing",
         )
 
 
@@ -121,16 +116,17 @@ def find_copy(job: Job) -> Iterator[Finding]:
         copies, chief = loss.times(loss.count, "copy", "copies"), loss.top("work")
         ms, moved = loss.part("bytes", chief)
         rate = [f"{amount(moved, 'B')} at {moved / ms / 1e6:,.1f} GB/s"] if ms and moved else []
-        finding = loss.finding(
+        fix = _for_copy(chief, loss.is_mostly("parameters"), job.setup)
+        yield loss.finding(
             f"Copies with no compute beside them take {loss.amount}.",
-            [copies, *rate, *loss.where("work", "operator", "range", "line")],
-            _for_copy(chief, loss.part("parameters")[0] > loss.ms / 2, job.setup),
-            "the copies run beside compute, or go",
+            evidence=[copies, *rate, *loss.where(*_LEVELS)],
+            fix=fix,
+            assumption="the copies run beside compute, or go",
+            # Beside compute a copy still takes its time, or about half of it once it is pinned.
+            floor_ms=loss.ms * {"side_stream": 1, "pin_memory": 0.5}.get(fix.id, 0),
+            shares=Shares(0.4, 1, 1),
+            spares_the_host=False,
         )
-        # Beside compute a copy still takes its time, or about half of it once it is pinned.
-        left = {"side_stream": 1, "pin_memory": 0.5}.get(finding.fix.id, 0)
-        shares = Shares(0.4, 1, 1)
-        yield replace(finding, floor_ms=left * loss.ms, shares=shares, spares_the_host=False)
 
 
 def _for_copy(name: str, of_parameters: bool, setup: Setup) -> Fix:

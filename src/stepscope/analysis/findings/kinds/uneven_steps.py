@@ -53,7 +53,7 @@ class SlowSteps(Struct):
 
 def find(job: Job) -> list[Finding]:
     """The run's history says which steps they are, unless they are slow in no pattern."""
-    history, mean = job.history, job.meter and job.meter.step_time_ms.mean
+    history, mean = job.history, job.metered_ms
     for saving in (each for each in history.coincidences if each.when == SAVING):
         if mean and saving.cost_ms >= WORTHWHILE_SHARE * mean:
             return [_beside_saves(job, saving, mean)]
