@@ -1,6 +1,9 @@
 """NVTX ranges, and whether Nsight Systems is there to record them."""
 
 import os
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 from stepscope.common.records.run_settings import RunSettings
 
@@ -26,29 +29,7 @@ def set_window(*, is_open: bool) -> None:
     recording = under_nsys() if is_open else _records_outside_window()
 
 
-# nvtx is imported late because it is installed on Linux only.
-
-
-def push(name: str) -> None:
-    import nvtx
-
-    nvtx.push_range(name)
-
-
-def pop() -> None:
-    import nvtx
-
-    nvtx.pop_range()
-
-
-def start(name: str) -> object:
-    """Opens a range that need not nest, and that any thread may end."""
-    import nvtx
-
-    return nvtx.start_range(name)
-
-
-def end(handle: object) -> None:
-    import nvtx
-
-    nvtx.end_range(handle)
+@cache
+def nvtx() -> ModuleType:
+    """Returns the library, which is imported late because it is installed on Linux only."""
+    return import_module("nvtx")

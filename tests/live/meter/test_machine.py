@@ -51,6 +51,17 @@ def test_a_busy_worker_computes_or_waits_for_a_core_all_the_time(rival, monkeypa
     assert use.cpu_ns + use.core_wait_ns == pytest.approx(use.worker_ns, rel=0.4)
 
 
+def test_the_workers_memory_is_logged_when_there_is_a_new_worker(rival, monkeypatch):
+    logged = []
+    watch = loaders.WorkerWatch(SimpleNamespace(record=logged.append))
+    for pids in ([], [rival.pid] * 2, [os.getpid()]):
+        monkeypatch.setattr(loaders, "worker_processes", pids)
+        watch.read_memory()
+
+    assert [each.pid for each in logged] == [rival.pid, os.getpid()]
+    assert 0 < logged[1].bytes <= host.peak_resident_bytes()
+
+
 @pytest.mark.parametrize(
     "files",
     [

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import zip_longest
 from math import inf
 from statistics import quantiles
 
@@ -97,14 +98,14 @@ class LingeringCupti:
     justify that.
     """
 
-    def __init__(self, tear_down: Callable[[], None]) -> None:
-        self._tear_down = tear_down
+    def __init__(self, call_back: Callable[[], None]) -> None:
+        self.slows_steps = False  # the training thread then tears it down, and sets this back
+        self._call_back = call_back
         self._before = deque[int](maxlen=_COMPARED_STEPS)
         self._after: list[int] | None = None  # from a capture until it is judged
 
     def add(self, line: StepsLine) -> None:
-        reasons = line.excluded or [None] * len(line.time_ns)
-        for time_ns, reason in zip(line.time_ns, reasons, strict=True):
+        for time_ns, reason in zip_longest(line.time_ns, line.excluded or ()):
             if reason == "profiled":
                 self._after = []
             elif reason is None and self._after is None:
@@ -121,4 +122,5 @@ class LingeringCupti:
         _, usual, high = quantiles(self._before, method="inclusive")
         low, later, _ = quantiles(after, method="inclusive")
         if later > _SLOWER * usual and low > high:
-            self._tear_down()
+            self.slows_steps = True
+            self._call_back()

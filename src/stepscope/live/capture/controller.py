@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -37,10 +37,11 @@ class CaptureWindow:
     stacks: bool = False
     request: str | None = None
     is_asked: bool = True  # by the user, and so it has the larger budget
-    withdrawn: bool = field(default=False, init=False)  # any thread may set it
-    begun: bool = field(default=False, init=False)
-    stall_ns: int = field(default=0, init=False)
-    memory_bytes: int | None = field(default=None, init=False)
+    withdrawn: bool = False  # any thread may set it
+    begun: bool = False
+    file: str | None = None
+    stall_ns: int = 0
+    memory_bytes: int | None = None
 
     def disturbs(self, number: int) -> bool:
         """The profiler warms up in the step before, and ranks wait for its export after."""
@@ -50,16 +51,11 @@ class CaptureWindow:
 class CaptureController:
     """Any thread may `ask`. All else is for the training thread, as torch's profiler is."""
 
-    def __init__(
-        self,
-        log: AttemptLog,
-        new_recording: Callable[[CaptureWindow], Recording],
-        call_back: Callable[[], None],
-    ) -> None:
+    def __init__(self, log: AttemptLog, make: Callable[[CaptureWindow], Recording]) -> None:
         self.recording: Recording | None = None  # while it records
         self.is_busy = False  # starting or stopping a profiler
         self.written: list[Path] = []
-        self._log, self._new_recording, self._call_back = log, new_recording, call_back
+        self._log, self._new_recording = log, make
         self._asked: deque[CaptureWindow] = deque()
         self._windows: list[CaptureWindow] = []
         self._active: tuple[CaptureWindow, Recording] | None = None  # from its warm-up on
@@ -71,7 +67,7 @@ class CaptureController:
 
     def ask(self, window: CaptureWindow) -> None:
         self._asked.append(window)
-        self._call_back()
+        self._log.call_back()
 
     def covers(self, number: int) -> bool:
         return any(number in window.steps for window in self._windows)
@@ -98,7 +94,7 @@ class CaptureController:
         for window in self._windows[:]:
             if window.withdrawn and not window.begun:
                 self._windows.remove(window)
-                self._tell(window, "missed", problem="the request was withdrawn")
+                self._tell(window, "missed", "the request was withdrawn")
             elif number > window.steps.stop:
                 self._windows.remove(window)
         while self._asked:
@@ -162,7 +158,7 @@ class CaptureController:
                 return
         if not keep or not self.recording or unfinished_step == self._recorded.start:
             self._abandon()
-            self._tell(window, "failed", problem="the training ended before a step was captured")
+            self._tell(window, "failed", "the training ended before a step was captured")
             return
         plain, last = None, self._recorded[-1] - (unfinished_step == self._recorded[-1])
         if self._is_full(recording) and last + 1 < window.steps.stop:
@@ -205,12 +201,12 @@ class CaptureController:
         if window.reason == "window":  # a resumed run may begin inside it, or after it
             self._windows += [window] if number < steps.stop else []
         elif number > steps.start:
-            self._tell(window, "missed", problem=f"it heard of the request only at step {number}")
+            self._tell(window, "missed", f"it heard of the request only at step {number}")
         elif any(
             steps.start <= other.steps.stop and other.steps.start <= steps.stop
             for other in self._windows
         ):
-            self._tell(window, "missed", problem="another capture covers those steps")
+            self._tell(window, "missed", "another capture covers those steps")
         else:
             self._windows.append(window)
             self._tell(window, "accepted")
@@ -275,25 +271,26 @@ class CaptureController:
         except StepscopeError as error:
             self._fail(window, str(error))
         else:
-            self._tell(window, "written", file=self.written[-1].name)
+            window.file = self.written[-1].name
+            self._tell(window, "written")
 
     def _fail(self, window: CaptureWindow, problem: str) -> None:
-        self._tell(window, "failed", problem=problem)
+        self._tell(window, "failed", problem)
         steps = f"{window.steps.start}-{window.steps.stop - 1}"
         self._log.warn("capture_failed", f"there is no trace of steps {steps}: {problem}")
 
-    def _tell(
-        self,
-        window: CaptureWindow,
-        state: CaptureState,
-        *,
-        file: str | None = None,
-        problem: str | None = None,
-    ) -> None:
+    def _tell(self, window: CaptureWindow, state: CaptureState, problem: str | None = None) -> None:
         if self._records(window):
             first, stop = window.steps.start, window.steps.stop
             status = CaptureStatus(
-                window.reason, first, stop, state, window.request, window.stacks, file, problem
+                window.reason,
+                first,
+                stop,
+                state,
+                window.request,
+                window.stacks,
+                window.file,
+                problem,
             )
             status.memory_bytes = window.memory_bytes
             self._log.record(status, time_ns=window.stall_ns or None)

@@ -1,6 +1,5 @@
 """`stepscope.profile`: a trace of each chosen call of one function or `with` block."""
 
-import functools
 import inspect
 import itertools
 import os
@@ -11,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -97,7 +97,7 @@ class profile:
         self._folder, self._name, self._enabled, self._wait = folder, name, enabled, wait
         self._wanted = range(start, sys.maxsize if stop is None else stop, every)
         self._ranks, self._rank = ranks, rank
-        self._details = (stacks, shapes, memory)
+        self._recording = partial(TorchRecording, stacks=stacks, shapes=shapes, memory=memory)
         self._entered: list[AbstractContextManager[None] | None] = []
 
     def __call__(self, function: Function) -> Function:
@@ -134,7 +134,7 @@ class profile:
 
         compiler.run_uncompiled(profiled, with_callees=False)
         wrapper = profiled_coroutine if inspect.iscoroutinefunction(function) else profiled
-        return cast(Function, functools.wraps(function)(wrapper))
+        return cast(Function, wraps(function)(wrapper))
 
     def __enter__(self) -> None:
         trace = None
@@ -180,17 +180,9 @@ class profile:
     def _traced(
         self, calls: _Calls, folder: Path, name: str, call: int, rank: int | None
     ) -> Iterator[None]:
-        stacks, shapes, memory = self._details
         who = f"{socket.gethostname()}-{os.getpid()}" if rank is None else rank
         stem = re.sub(r"^\.|[^\w.-]", "_", f"{name[:80]}_call{call}_rank_{who}")
-        capture = TorchRecording(
-            folder,
-            budget=budget.budget_bytes(is_asked=True),
-            stacks=stacks,
-            shapes=shapes,
-            memory=memory,
-            rank=rank,
-        )
+        capture = self._recording(folder, budget.budget_bytes(is_asked=True), rank=rank)
         calls.tracing_thread = threading.get_ident()
         try:
             capture.warm_up()
@@ -216,10 +208,6 @@ def _is_generator(function: object) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
-for _function in (
-    profile._trace_of,
-    inspect.unwrap(profile._traced),
-    profile.__enter__,
-    profile.__exit__,
-):
+for _function in (profile._trace_of, profile.__enter__, profile.__exit__):
     compiler.run_uncompiled(_function, with_callees=True)
+compiler.run_uncompiled(inspect.unwrap(profile._traced), with_callees=True)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from math import ceil, inf
 from pathlib import Path
 from statistics import fmean
@@ -45,10 +46,9 @@ class RequestReader:
             self._seen.add(name)
             if asked := capture_requests.read(self._folder, name):
                 steps = range(asked.first_step, asked.first_step + asked.steps)
-                self._windows[name] = window = CaptureWindow(
-                    steps, self._folder, asked.reason, asked.ranks, asked.stacks, name
-                )
-                window.is_asked = asked.reason == "request"
+                window = CaptureWindow(steps, self._folder, asked.reason, asked.ranks, asked.stacks)
+                window.request, window.is_asked = name, asked.reason == "request"
+                self._windows[name] = window
                 self._captures.ask(window)
 
 
@@ -67,8 +67,7 @@ class SlowdownWatch:
     def check(self) -> None:
         while self._lines:
             line = self._lines.popleft()
-            reasons = line.excluded or [None] * len(line.time_ns)
-            steps = zip(enumerate(line.time_ns, line.first), reasons, strict=True)
+            steps = zip_longest(enumerate(line.time_ns, line.first), line.excluded or ())
             self._detector.add(step for step, reason in steps if reason is None)
         if shift := self._detector.check():
             times_ms = round(shift.before_ns) / 1e6, round(shift.after_ns) / 1e6

@@ -14,6 +14,7 @@ from stepscope.common.background import patiently
 from stepscope.common.errors import StepscopeError
 from stepscope.live import nsys_ranges
 from stepscope.live.devices import host, jax_device
+from stepscope.live.nsys_ranges import nvtx
 
 _PATIENCE_S = 2
 
@@ -76,10 +77,10 @@ class NsysRecording(Recording):
         nsys_ranges.set_window(is_open=True)
 
     def open_range(self, name: str) -> object:
-        return nsys_ranges.start(name)
+        return nvtx().start_range(name)
 
     def close_range(self, handle: object) -> None:
-        nsys_ranges.end(handle)
+        nvtx().end_range(handle)
 
     def stop(self) -> None:
         window, self._window = self._window, None

@@ -26,10 +26,8 @@ class BudgetGuard:
         self.is_paused = False
         self._budget, self._cut, self._stacks = budget, cut, stacks
         self._thread = threading.get_ident()
-        self._first_event, self._first_node = (
-            private.operator_events(),
-            autograd.next_sequence_number(),
-        )
+        self._first_event = private.operator_events()
+        self._first_node = autograd.next_sequence_number()
         self._python_s, self._heap = 0.0, host.heap_bytes() if stacks else None
         self._over = threading.Event()
         self._unhook = autograd.call_before_backward(self._before_backward)

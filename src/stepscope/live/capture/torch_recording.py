@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cache
 from math import inf
 from pathlib import Path
@@ -39,26 +40,23 @@ _starting = threading.Lock()
 _give_way: list[Callable[[], None]] = []  # of the recording that yields to any other
 
 
+@dataclass(eq=False)
 class TorchRecording:
-    """`on_rival` is called before another profiler starts, and must have this one abandoned."""
+    """A `Recording` that keeps within its budget."""
 
-    def __init__(
-        self,
-        folder: Path,
-        *,
-        budget: float = inf,
-        stacks: bool = False,
-        sampled: bool = False,
-        shapes: bool = False,
-        memory: bool = False,
-        layers: bool = False,
-        rank: int | None = None,
-        on_rival: Callable[[], None] | None = None,
-    ) -> None:
-        self._folder, self._rank, self._on_rival = folder, rank, on_rival
-        self._details = stacks and not sampled, shapes, memory
-        self._budget, self._samples = budget, stacks and sampled
-        self._has_layers, self._tags = layers, ExitStack()
+    folder: Path
+    budget: float = inf
+    stacks: bool = False
+    sampled: bool = False  # the stacks are sampled, which costs less than tracing every call
+    shapes: bool = False
+    memory: bool = False
+    layers: bool = False  # the model's modules become regions meanwhile
+    rank: int | None = None
+    # It is called before another profiler starts, and must have this one abandoned.
+    on_rival: Callable[[], None] | None = None
+
+    def __post_init__(self) -> None:
+        self._tags = ExitStack()
         self._guard: BudgetGuard | None = None
         self._sampler: StackSampler | None = None
         self._is_muted = False
@@ -68,25 +66,23 @@ class TorchRecording:
         self._unhook: Callable[[], None] | None = None
 
     def warm_up(self) -> None:
-        if self._on_rival is None:
+        if self.on_rival is None:
             for give_way in list(_give_way):
                 give_way()
-        stacks, shapes, memory = self._details
-        if self._on_rival and sys.getprofile():  # the script's cProfile, which torch would unhook
-            stacks = False
+        has_cprofile = self.on_rival and sys.getprofile()  # the script's, which torch would unhook
         with _starting, cuda.as_current():
             _refuse_second_profiler()
             profiler = torch.profiler.profile(
-                with_stack=stacks,
-                record_shapes=shapes,
-                profile_memory=memory,
+                with_stack=self.stacks and not (self.sampled or has_cprofile),
+                record_shapes=self.shapes,
+                profile_memory=self.memory,
                 experimental_config=private.with_stream_waits(),
             )
             self._state_rank(profiler)
             _protect_children()
             profiler.prepare_trace()
             self._profiler = profiler
-        if self._has_layers:
+        if self.layers:
             self._tags.enter_context(tag_layers())
         self._watch_for_rivals(True)
 
@@ -94,8 +90,8 @@ class TorchRecording:
         assert self._profiler
         self._watch_for_rivals(False)
         self._started = True
-        self._guard = BudgetGuard(self._budget, self._cut, stacks=self._profiler.with_stack)
-        self._sampler = StackSampler() if self._samples else None
+        self._guard = BudgetGuard(self.budget, self._cut, stacks=self._profiler.with_stack)
+        self._sampler = StackSampler() if self.stacks and self.sampled else None
         self._profiler.start_trace()
         self._watch_for_rivals(True)
 
@@ -127,7 +123,7 @@ class TorchRecording:
         if profiler is None:
             raise UsageError(f"another profiler ended the capture; {_ONE_AT_A_TIME}")
         try:
-            return _export(profiler, self._folder)
+            return _export(profiler, self.folder)
         finally:
             _free_events(profiler)
 
@@ -187,18 +183,18 @@ class TorchRecording:
             self._unhook()
             self._unhook = None
             _give_way.clear()
-        if watch and self._on_rival:
+        if watch and self.on_rival:
             self._unhook = private.call_before_any_profiler(self._before_rival)
-            _give_way.append(self._on_rival)
+            _give_way.append(self.on_rival)
 
     def _before_rival(self) -> None:
-        if self._on_rival and not self._is_overrun:
-            self._on_rival()
+        if self.on_rival and not self._is_overrun:
+            self.on_rival()
             self._is_overrun = self._profiler is not None
 
     def _state_rank(self, profiler: torch.profiler.profile) -> None:
         """torch states the process group's rank, and no other."""
-        rank = ranks.current_rank() if self._rank is None else self._rank
+        rank = ranks.current_rank() if self.rank is None else self.rank
         if rank is None or (ranks.has_process_group() and rank == ranks.current_rank()):
             return
         size = ranks.world_size() if rank == ranks.current_rank() else None

@@ -95,9 +95,6 @@ class Estimator:
         self._fits: list[_Fit] = []
         self._estimates: dict[Shapes, tuple[int, int]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._counts)
-
     def learn(self, shapes: Shapes, count: Count) -> None:
         earlier = [sum(other) for each, other in self._counts if each == shapes]
         change = abs(earlier[-1] / sum(count) - 1) if earlier else 0

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 
@@ -83,22 +82,19 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class Loop(Protocol):
-    """What the log asks of the training loop's recorder, from any thread."""
-
-    def position(self) -> HeartbeatLine: ...
-    def replicas(self) -> int: ...
-    def collect(self) -> None:
-        """Adds the steps that have finished."""
-
-    def call_back(self) -> None:
-        """Has the training thread look for warnings and requests before its next step."""
-
-
 class AttemptLog:
     """Safe to use from any thread, apart from `show_warnings`. Only its own touches the disk."""
 
-    def __init__(self, folders: Sequence[Path], first_step: int, loop: Loop) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        first_step: int,
+        position: Callable[[], HeartbeatLine],
+        replicas: Callable[[], int],
+        call_back: Callable[[], None],
+    ) -> None:
+        """`call_back` has the training thread look for warnings and requests before its step."""
+        self.position, self.call_back = position, call_back
         self.id = os.urandom(6).hex()
         self.folders = folders
         self.first_step = first_step
@@ -107,10 +103,10 @@ class AttemptLog:
         self.closed = False
         self.ending = Ending(self.id)
         self.loop_place: LoopPlace = ()  # of a recent step
-        self.before_write: list[Callable[[], None]] = [loop.collect]
+        self.before_write: list[Callable[[], None]] = []
         self.at_close: list[Callable[[], None]] = []
         self.after_close: list[Callable[[EndLine | None], None]] = []
-        self._loop, self._made_ns = loop, time.time_ns()
+        self._replicas, self._made_ns = replicas, time.time_ns()
         self._background = Background("stepscope meter")
         self.every = partial(self._background.every, on_failure=self._give_up)
         self._lines: deque[meter_log.Line] = deque()
@@ -146,7 +142,7 @@ class AttemptLog:
             self.id,
             rank=self.rank,
             world_size=self.world_size,
-            replicas=self._loop.replicas(),
+            replicas=self._replicas(),
             host=socket.gethostname(),
             versions={"stepscope": stepscope.__version__, **versions},
             pid=os.getpid(),
@@ -160,9 +156,6 @@ class AttemptLog:
             first_core=first_core,
         )
 
-    def position(self) -> HeartbeatLine:
-        return self._loop.position()
-
     def add(self, line: meter_log.Line) -> None:
         if self.folders and not self.closed:
             self._lines.append(line)
@@ -171,11 +164,7 @@ class AttemptLog:
         self, details: EventDetails, start_ns: int | None = None, time_ns: int | None = None
     ) -> None:
         """An event of the step that is running. By default it happens now."""
-        self.record_in(self.position().step, details, start_ns or time.time_ns(), time_ns)
-
-    def record_in(
-        self, step: int | None, details: EventDetails, start_ns: int, time_ns: int | None
-    ) -> None:
+        start_ns, step = start_ns or time.time_ns(), self.position().step
         self.add(EventLine(self.id, details.event, start_ns, details, time_ns, step))
 
     def warn(self, topic: str, message: str) -> None:
@@ -185,7 +174,7 @@ class AttemptLog:
             now = self.position()
             self.add(WarningLine(self.id, topic, message, now.at_ns, now.step))
             self._unshown.append(message)
-            self._loop.call_back()
+            self.call_back()
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -258,7 +247,7 @@ class AttemptLog:
             beat.host_available_bytes = host.available_bytes()
             self.add(beat)
             self._write()
-        self._loop.call_back()  # again, in case the training thread was too busy to notice
+        self.call_back()  # again, in case the training thread was too busy to notice
 
     def _gather(self) -> None:
         for gather in list(self.before_write):

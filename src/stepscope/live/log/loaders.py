@@ -5,24 +5,19 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from weakref import WeakSet
 
 import psutil
 
 from stepscope.common.records.log_events import LoaderStart, LoaderUse, WorkersMemory
-from stepscope.common.records.meter_log import BEAT_EVERY_S
 from stepscope.live.devices import host
-from stepscope.live.log import events, loaders
+from stepscope.live.log import events
 from stepscope.live.log.attempt import AttemptLog
 
 _MOST_STARTS, _MOST_READINGS = 1000, 10_000  # an epoch may be a single step
+_MOST_LOOKS = 60  # in one event
 _NOTABLE_CHANGE = 0.01
 _starts, _readings = count(), count()
-_watching: WeakSet[AttemptLog] = WeakSet()
 worker_processes: list[int] = []
-_logged = WorkersMemory(0, 0)
-
-_MOST_LOOKS = 60  # in one event
 
 
 def note_start(loader: object, iterator: object) -> None:
@@ -36,33 +31,31 @@ def note_start(loader: object, iterator: object) -> None:
         from stepscope.live.torch_private.data import worker_pids
 
         worker_processes[:] = worker_pids(iterator)
-        if log not in _watching:
-            _watching.add(log)
-            log.every(BEAT_EVERY_S, _read_workers)
-
-
-def _read_workers() -> None:
-    """One worker stands for all. Its resident size would miss the pages that it copies."""
-    global _logged
-    with suppress(OSError, ValueError, IndexError):  # it has ended, or this is not Linux
-        pid, workers = worker_processes[0], len(worker_processes)
-        words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
-        held = int(words[words.index("Private_Dirty:") + 1]) * 1024 * workers
-        is_new = pid != _logged.pid or abs(held - _logged.bytes) > _NOTABLE_CHANGE * held
-        if is_new and next(_readings) < _MOST_READINGS:
-            events.record(_logged := WorkersMemory(pid, held))
 
 
 class WorkerWatch:
-    """Runs on the log's thread. Its events are first one look apart, and in the end sixty."""
+    """Logs what the workers use. It runs on the log's thread."""
 
     def __init__(self, log: AttemptLog) -> None:
         self._log, self._use, self._since_ns = log, LoaderUse(), time.time_ns()
         self._counters: dict[int, tuple[int, ...]] = {}
         self._looks, self._due = 0, 1
+        self._memory = WorkersMemory(0, 0)  # as it was last logged
+
+    def read_memory(self) -> None:
+        """One worker stands for all. Its resident size would miss the pages that it copies."""
+        with suppress(OSError, ValueError, IndexError):  # there is none, or this is not Linux
+            pid, workers, last = worker_processes[0], len(worker_processes), self._memory
+            words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+            held = int(words[words.index("Private_Dirty:") + 1]) * 1024 * workers
+            is_new = pid != last.pid or abs(held - last.bytes) > _NOTABLE_CHANGE * held
+            if is_new and next(_readings) < _MOST_READINGS:
+                self._memory = WorkersMemory(pid, held)
+                self._log.record(self._memory)
 
     def look(self) -> None:
-        before, pids = self._counters, loaders.worker_processes[:]
+        """Adds up their time. The events are first one look apart, and in the end sixty."""
+        before, pids = self._counters, worker_processes[:]
         is_training = bool(pids) and self._log.position().phase not in ("paused", "capture")
         self._counters = {pid: now for pid in pids if is_training and (now := _read(pid))}
         for pid in before.keys() & self._counters.keys():

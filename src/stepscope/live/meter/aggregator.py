@@ -5,6 +5,7 @@ import threading
 from bisect import bisect
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -65,11 +66,6 @@ class Totals:
         for name, value in sums.items():
             is_max = name in FIGURES and FIGURES[name].over_steps == "max"
             self.sums[name] = (max if is_max else operator.add)(self.sums.get(name, 0), value)
-
-    def copy(self) -> "Totals":
-        other = Totals()
-        other.sums, other.paused_ns = self.sums.copy(), self.paused_ns.copy()
-        return other
 
     def figures(self, peak_flops: float | None) -> Figures:
         """Rates are sums over the time they took, never means of rates."""
@@ -133,6 +129,7 @@ class Aggregator:
         self._totals = [self._whole]
         self._logged_device: DeviceLine | None = None
         self._device_peak_bytes: float | None = None
+        log.before_write.append(self.collect)
 
     def new_interval(self) -> Totals:
         """Totals that `take` reads and sets back."""
@@ -197,7 +194,7 @@ class Aggregator:
             self.collect()
             totals = self._whole
             if not self.on_device and (record := last()):
-                totals = totals.copy()
+                totals = deepcopy(totals)
                 totals.add(sums_of(self._columns([record], self.next_number)))
             figures = self._figures(totals, steps)
         if figures["model_flops_per_step"] is None and self.flops.latest:  # no timed step yet

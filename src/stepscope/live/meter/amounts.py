@@ -140,9 +140,8 @@ def _masks(main: list[_Leaf], leaves: tuple[_Leaf, ...]) -> tuple[int, ...]:
     places: list[int] = []
     for key, shape, _ in main:
         own = re.sub("(input|token)_ids", "attention_mask", str(key)).replace("_ids", "_mask")
-        if (
-            place := _place(leaves, [own] * (own != key) + ["attention_mask"], shape, places)
-        ) is None:
+        keys = ["attention_mask"] if own == key else [own, "attention_mask"]
+        if (place := _place(leaves, keys, shape, places)) is None:
             return ()
         places.append(place)
     return tuple(places)

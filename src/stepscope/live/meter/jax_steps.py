@@ -19,11 +19,11 @@ class JaxSteps:
         self.device: JaxDevice | None = None  # from the first `wait_for`
         self.runs_torch = False  # JAX may be at work as well, but does not do the training
         self._log = log
-        self._runs_ahead = False  # the host, of steps that nobody waits for
+        self.runs_ahead = False  # the host, of steps that nobody waits for
 
     def is_in_use(self) -> bool:
         alone = not sys.modules.get("torch") and jax_device.is_running()
-        return bool(self.device or self._runs_ahead or alone)
+        return bool(self.device or self.runs_ahead or alone)
 
     def wait_for(self, outputs: object, record: StepRecord) -> None:
         if arrays := jax_device.arrays_in(outputs):
@@ -38,23 +38,19 @@ class JaxSteps:
 
     def needs_check(self, steps: int) -> bool:
         return bool(
-            self.device or self._runs_ahead or (steps < _FIRST_CHECKS and sys.modules.get("jax"))
+            self.device or self.runs_ahead or (steps < _FIRST_CHECKS and sys.modules.get("jax"))
         )
 
     def check(self, record: StepRecord) -> None:
         """Call as a step ends. The step after an unsynced one would get its time."""
-        follows_unsynced = self._runs_ahead
+        follows_unsynced = self.runs_ahead
         if self.runs_torch or (record.extras and record.extras.awaited):
-            self._runs_ahead = False
-        elif not self._runs_ahead and jax_device.has_work_queued():
-            self._runs_ahead = True
+            self.runs_ahead = False
+        elif not self.runs_ahead and jax_device.has_work_queued():
+            self.runs_ahead = True
             self._log.warn("unsynced_steps", _UNSYNCED)
-        if (follows_unsynced or self._runs_ahead) and record.excluded != "failed":
+        if (follows_unsynced or self.runs_ahead) and record.excluded != "failed":
             record.excluded = "unsynced"
-
-    def check_last(self, last: StepRecord) -> None:
-        if self._runs_ahead and last.excluded != "failed":
-            last.excluded = "unsynced"
 
     def close(self) -> None:
         if self.device:

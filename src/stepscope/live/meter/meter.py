@@ -39,8 +39,18 @@ class Step(Protocol):
     def wait_for(self, outputs: object) -> None:
         """Under JAX, the step ends when these arrays are ready. The call does not wait."""
 
-    def __enter__(self) -> Self: ...
-    def __exit__(self, kind: object, error: object, trace: object, /) -> None: ...
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object, /) -> None:
+        return None
+
+
+class _NoStep(Step):
+    """A disabled meter's step, whose methods do nothing."""
+
+
+_NO_STEP = _NoStep()
 
 
 class Meter:
@@ -210,23 +220,6 @@ def _pickles(value: object) -> bool:
     except Exception:  # noqa: BLE001 (each type refuses in its own way)
         return False
     return True
-
-
-class _NoStep:
-    def add(self, batch: object = None, **counts: Any) -> None:
-        pass
-
-    def wait_for(self, outputs: object) -> None:
-        pass
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        pass
-
-
-_NO_STEP = _NoStep()
 
 
 class Batches(Generic[Batch]):

@@ -1,6 +1,7 @@
 """A meter's options, checked at once and merged with those of `stepscope run`."""
 
 import os
+import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self
 from stepscope.common.background import StalledError, patiently
 from stepscope.common.errors import UsageError
 from stepscope.common.records.run_settings import RunSettings
+from stepscope.live import ranks
 from stepscope.live.nsys_ranges import under_nsys
 
 Flops = Literal["auto", False] | float | Callable[[Any], Any]
@@ -59,9 +61,9 @@ class Options:
             object.__setattr__(self, "folder", path)
 
     def _check_window(self) -> None:
-        steps, ranks = self.profile_steps, self.profile_ranks
-        fits = isinstance(ranks, Collection) and all(isinstance(rank, int) for rank in ranks)
-        self._require("profile_ranks", ranks is None or fits, "a list of ranks, such as [0]")
+        steps, chosen = self.profile_steps, self.profile_ranks
+        fits = isinstance(chosen, Collection) and all(isinstance(rank, int) for rank in chosen)
+        self._require("profile_ranks", chosen is None or fits, "a list of ranks, such as [0]")
         if self.capture_slowdowns and not self.folders:
             raise UsageError('capture_slowdowns needs a folder for traces: Meter("runs/a", ...)')
         if steps is None:
@@ -92,6 +94,20 @@ class Options:
             capture_slowdowns=self.capture_slowdowns
             or (run.capture_slowdowns and run.profiler == "torch"),
         )
+
+    def group(self) -> Any:
+        """Returns the process group that `sum_over` names, if there is anybody to sum with."""
+        named = self.sum_over
+        if named is None or named is False or not ranks.has_process_group():
+            return None
+        if named is True:
+            return sys.modules["torch.distributed"].group.WORLD
+        return named.get_group() if hasattr(named, "get_group") else named
+
+    def replicas(self) -> int:
+        """Returns how many ranks work on the same batch."""
+        size, group = ranks.world_size(), self.group()
+        return max(1, size // group.size()) if size and group else 1
 
     @property
     def folders(self) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -173,9 +172,7 @@ def _tensorboard() -> _Found:
     if not writers:
         return None
     folder = writers[0].file_writer.get_logdir()
-    return writers[0], {
-        "dir": folder if "://" in folder else str(Path(os.fspath(folder)).absolute())
-    }
+    return writers[0], {"dir": folder if "://" in folder else str(Path(folder).absolute())}
 
 
 def _mlflow() -> _Found:

@@ -48,9 +48,9 @@ from stepscope.live.meter.amounts import measure, refuse_xla
 from stepscope.live.meter.jax_steps import JaxSteps
 from stepscope.live.meter.options import Options
 from stepscope.live.meter.readings import Readings
-from stepscope.live.meter.reporter import Reporter, process_group, reporters_for
+from stepscope.live.meter.reporter import Reporter, reporters_for
 from stepscope.live.meter.step_flops import GIVEN_FLOPS, next_count
-from stepscope.live.meter.step_record import StepRecord, read_masks, steps_tile
+from stepscope.live.meter.step_record import Extras, StepRecord, read_masks, steps_tile
 from stepscope.live.meter.timers import GcWatch, RankWaits, RegionTimer
 from stepscope.live.watchdog import of_meter, stacks
 
@@ -79,12 +79,15 @@ class Recorder:
         _recorders.add(self)
 
     def _begin_attempt(self, options: Options) -> None:
-        log = AttemptLog(options.folders, int(options.first_step), self)
-        captures = CaptureController(log, self._new_recording, self.call_back)
+        self._first_step = first = int(options.first_step)
+        log = AttemptLog(options.folders, first, self.position, options.replicas, self.call_back)
+        captures = CaptureController(log, self._new_recording)
         self.in_body = False
         self.observer: Observer | None = None  # from the start of a step that is counted
         self.log = log
+        self.has_window = options.profile_steps is not None
         self._options, self._captures = options, captures
+        self._cupti = LingeringCupti(self.call_back)
         self._aggregator = Aggregator(options, log)
         self._gc = GcWatch(captures)
         self._regions = RegionTimer(self._mark_stream, log.warn)
@@ -99,7 +102,7 @@ class Recorder:
         self._chores_at = 0  # the value of _steps from which `_begin_with_chores` is due
         self._count_at = 1  # and from which FLOPs are next counted
         self._thread: int | None = None
-        self._closed = self._is_open = self.has_begun = self._cupti_lingers = False
+        self._closed = self._is_open = self.has_begun = False
         self._pause_depth = 0
         self._is_idle = False
         self._exhausted_at = -1  # the value of _steps when a loader last ran out
@@ -122,16 +125,12 @@ class Recorder:
             self._captures.ask(window)
 
     @property
-    def has_window(self) -> bool:
-        return self._options.profile_steps is not None
-
-    @property
     def is_paused(self) -> bool:
         return self._pause_depth > 0
 
     @property
     def next_number(self) -> int:
-        return int(self._options.first_step) + self._steps
+        return self._first_step + self._steps
 
     def begin_step(self) -> StepRecord:
         if self._is_idle:
@@ -248,8 +247,8 @@ class Recorder:
             record.add_time("input_cpu_ns", clocks.thread_time() - self._wait_cpu)
         if record and self._device and self._wait_mark:
             record.more().waits.append(Span(start, self._wait_mark, end, self._device.mark()))
-        elif record:
-            record.add_time("input_ns", end - start)
+        elif record:  # as add_time does, for a call costs microseconds with cold caches
+            record.metrics["input_ns"] = record.metrics.get("input_ns", 0) + end - start
         if exhausted:
             self._exhausted_at = self._steps
         if self._captures.recording:
@@ -383,17 +382,10 @@ class Recorder:
             self.log.id,
             time.time_ns(),
             phase,
-            step=int(self._options.first_step) + begun - 1 if begun else None,
+            step=self._first_step + begun - 1 if begun else None,
             pause=pause[0] if pause else None,
             since_ns=since and since + clocks.to_wall_clock(),
         )
-
-    def replicas(self) -> int:
-        size, group = ranks.world_size(), process_group(self._options.sum_over)
-        return max(1, size // group.size()) if size and group else 1
-
-    def collect(self) -> None:
-        self._aggregator.collect()
 
     def call_back(self) -> None:
         """Has the next step begin with the chores, such as starting a capture."""
@@ -429,15 +421,11 @@ class Recorder:
         if ranks.has_process_group() and ranks.world_size() != 1:
             with self.log.guarding():
                 RankWaits(self._running_record, self._mark_stream).start()
-        self._aggregator.listeners.append(LingeringCupti(self._note_lingering_cupti).add)
+        self._aggregator.listeners.append(self._cupti.add)
         tasks.start(self._options, self.log, self._aggregator, self._captures, self._step_at)
 
     def _running_record(self) -> StepRecord | None:
         return None if self._pause_depth else self._record
-
-    def _note_lingering_cupti(self) -> None:
-        self._cupti_lingers = self._device is not None and not self._jax.device
-        self.call_back()
 
     def _advance(self) -> StepRecord:
         """Ends the running step and starts the next, at one instant unless chores are due."""
@@ -445,7 +433,8 @@ class Recorder:
         mark = self._device.mark() if self._device else None
         if last and self._steps < self._chores_at:
             self._finish(last, now, mark)
-            return self._begin_record(now, mark)
+            self._record = StepRecord(now, {}, {}, Extras(mark) if mark else None)
+            return self._record
         if self._closed:
             self._stop_capture()
             raise UsageError("this meter is closed: make a new Meter")
@@ -459,12 +448,6 @@ class Recorder:
         except BaseException:
             self.call_back()
             raise
-
-    def _begin_record(self, now: int, mark: Mark | None) -> StepRecord:
-        record = self._record = StepRecord(now, {}, {})
-        if mark:
-            record.more().start_mark = mark
-        return record
 
     def _begin_with_chores(
         self, last: StepRecord | None, now: int, mark: Mark | None
@@ -501,10 +484,10 @@ class Recorder:
                     from stepscope.live.flops.observer import Observer
 
                     self.observer = Observer()
-        record = self._begin_record(now, mark)
+        record = self._record = StepRecord(now, {}, {}, Extras(mark) if mark else None)
         is_warmup = self._steps < self._options.warmup
         record.excluded = "warmup" if is_warmup else captures.exclusion(number)
-        due = min(self._count_at, captures.next_step(number) - int(self._options.first_step))
+        due = min(self._count_at, captures.next_step(number) - self._first_step)
         if self._steps + 1 < max(3, self._options.warmup) or self._jax.needs_check(self._steps):
             due = self._steps + 1
         self._chores_at = min(self._chores_at, due)
@@ -512,8 +495,8 @@ class Recorder:
 
     def _tear_down_cupti(self) -> bool:
         """Says whether it took time."""
-        lingers, self._cupti_lingers = self._cupti_lingers, False
-        if lingers and self._options.profiler != "nsys":
+        lingers, self._cupti.slows_steps = self._cupti.slows_steps, False
+        if lingers and self._device and not self._jax.device and self._options.profiler != "nsys":
             from stepscope.live.capture.torch_recording import tear_down_cupti
 
             with self.log.guarding():
@@ -573,7 +556,8 @@ class Recorder:
         if record is None or not record.body_end or record.end:
             return None
         last = record.as_last(list(self._recent))
-        self._jax.check_last(last)
+        if self._jax.runs_ahead and last.excluded != "failed":
+            last.excluded = "unsynced"
         return last
 
     def _resolved_last(self, may_query: bool) -> StepRecord | None:
@@ -593,8 +577,8 @@ class Recorder:
 
     def _step_at(self, wall_ns: int) -> int | None:
         """Returns the step that was running at a recent instant."""
-        instant, record, now = wall_ns - clocks.to_wall_clock(), self._record, self.position()
-        if record and record.start <= instant:
+        record, now = self._record, self.position()
+        if record and record.start <= wall_ns - clocks.to_wall_clock():
             return now.step
         return self._aggregator.step_at(wall_ns)
 

@@ -1,14 +1,14 @@
 """Hands a meter's figures to a logger every so many steps, on the training thread."""
 
-import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import msgspec
 
-from stepscope.live import ranks, stderr
+from stepscope.live import stderr
 from stepscope.live.devices import clocks
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter import output
@@ -33,11 +33,11 @@ class Reporter:
         logger: output.Logger | None,
         every: int,
         gaps_s: Iterator[int],
-        sum_over: Any = None,
+        group: Callable[[], Any] = lambda: None,
         first: int = 0,
     ) -> None:
         self._aggregator, self._log, self._logger = aggregator, log, logger
-        self._every, self._gaps_s, self._sum_over = every, gaps_s, sum_over
+        self._every, self._gaps_s, self._group = every, gaps_s, group
         self._interval = aggregator.new_interval()
         self._sums: deque[tuple[GroupSums, int]] = deque()  # each with its report's step
         self._due_steps, self.due_ns = first or every, clocks.now() + next(gaps_s) * _SECOND
@@ -51,7 +51,7 @@ class Reporter:
             self._due_steps = steps + self._every - steps % self._every
             self.due_ns = clocks.now() + next(self._gaps_s) * _SECOND
             figures = self._aggregator.take(self._interval, steps)
-            if not (group := process_group(self._sum_over)):
+            if not (group := self._group()):
                 self._send(figures, number)
             elif is_device_free:  # or else each replay of a graph would repeat the collective
                 self._sums.append((GroupSums(figures, group), number))
@@ -74,39 +74,27 @@ class Reporter:
 
 def reporters_for(options: Options, aggregator: Aggregator, log: AttemptLog) -> list[Reporter]:
     """Call at the first step, when the rank is known. Only rank 0 prints."""
-    reporters = []
+    reporter, reporters = partial(Reporter, aggregator, log), []
     logger = None if options.log is None and log.rank else output.logger_for(options.log)
     if logger or options.sum_over not in (None, False):
         # Short steps would flood the terminal with the default line.
-        is_default = (
-            options.log is options.sum_over is None and options.log_every == Options.log_every
-        )
+        is_plain = options.log is None and options.sum_over is None
+        is_default = is_plain and options.log_every == Options.log_every
         gaps_s = chain([0], repeat(1 if is_default and options.folders else 0))
-        reporters.append(
-            Reporter(aggregator, log, logger, options.log_every, gaps_s, options.sum_over)
-        )
+        reporters.append(reporter(logger, options.log_every, gaps_s, options.group))
     if options.run and options.run.progress and options.log is not None and not log.rank:
         gaps_s = chain([1, 4, 16], repeat(60))
         steps = options.warmup + 3  # by then one is timed, though some have their FLOPs counted
-        reporters.append(Reporter(aggregator, log, _print_progress, 1, gaps_s, first=steps))
+        reporters.append(reporter(_print_progress, 1, gaps_s, first=steps))
     if options.run and options.run.log and not log.rank:
         tracker, gaps_s = ScriptsTracker(options.run.log, log), chain([0], repeat(1))
-        reporters.append(Reporter(aggregator, log, tracker, _TRACKED_EVERY, gaps_s))
+        reporters.append(reporter(tracker, _TRACKED_EVERY, gaps_s))
     return reporters
 
 
 def _print_progress(figures: Known, number: int) -> None:
     if "step_time_ms" in figures:
         stderr.say(f"stepscope: {output.format_line(figures, number)}")
-
-
-def process_group(sum_over: Any) -> Any:
-    """The group that `sum_over=` names. None when there is nobody to sum with."""
-    if sum_over is None or sum_over is False or not ranks.has_process_group():
-        return None
-    if sum_over is True:
-        return sys.modules["torch.distributed"].group.WORLD
-    return sum_over.get_group() if hasattr(sum_over, "get_group") else sum_over
 
 
 class GroupSums:

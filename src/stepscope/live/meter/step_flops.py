@@ -1,6 +1,7 @@
 """Gives each step its FLOPs, counted or given, and finds the peak that they are a share of."""
 
 import sys
+from collections import defaultdict
 
 from stepscope.common import peaks
 from stepscope.common.records.meter_log import DeviceLine, StepsLine
@@ -29,7 +30,9 @@ class StepFlops:
         self.device: Device | None = None
         self.latest: tuple[int, int] | None = None  # the last count: the model's, the hardware's
         self._options, self._log = options, log
-        self._estimators: dict[int, estimate.Estimator] = {}  # by a step's `updates`
+        self._estimators = defaultdict[int, estimate.Estimator](
+            estimate.Estimator
+        )  # by a step's `updates`
         self._dtype: str | None = None
         self._is_partial = False  # some work was seen that could not be counted
         self._learnt: tuple[Tally, tuple[int, int] | None] | None = None
@@ -40,9 +43,7 @@ class StepFlops:
         device = self.device
         one = self._options.peak_flops
         if not one and device and device.name:
-            is_tpu = device.name.startswith(
-                "TPU"
-            )  # its matmuls run in bf16 whatever they are given
+            is_tpu = device.name.startswith("TPU")  # whose matmuls always run in bf16
             one = peaks.peak_flops(device.name, self._dtype or ("bf16" if is_tpu else ""))
         return float(one) * (device.count if device else 1) if one else None
 
@@ -118,9 +119,7 @@ class StepFlops:
             warn("flops_unseen", f"the meter saw no matmul, so has no FLOPs: {_GIVE_FLOPS}")
         if self._is_partial or not any(count):
             return None
-        self._estimators.setdefault(record.updates, estimate.Estimator()).learn(
-            _shapes(record), count
-        )
+        self._estimators[record.updates].learn(_shapes(record), count)
         self.latest = estimate.model_and_hardware(count)
         return self.latest
 

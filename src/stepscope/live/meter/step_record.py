@@ -43,13 +43,13 @@ class StepRecord(msgspec.Struct, gc=False):
     start: int
     amounts: dict[str, float]
     metrics: dict[str, Any]  # by the columns of `METRICS`
+    extras: Extras | None = None
     body_start: int = 0
     body_end: int = 0  # 0 until the body has ended
     end: int = 0
     extents: tuple[Extent, ...] = ()
     updates: int = 0  # of weights, where hooks count them: a GAN's maker may skip most steps
     excluded: Exclusion | None = None
-    extras: Extras | None = None
     # What `resolved` makes of the extras:
     regions: dict[str, int] | None = None
     tally: Tally | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stepscope.common.records import capture_requests
-from stepscope.common.records.meter_log import BEAT_EVERY_S
+from stepscope.common.records.meter_log import BEAT_EVERY_S, EventLine
 from stepscope.live import ranks
 from stepscope.live.capture.controller import CaptureController
 from stepscope.live.capture.on_demand import RequestReader, SlowdownWatch
@@ -30,6 +30,7 @@ def start(
     log.before_write.append(partial(_log_compiles, log, step_at))
     workers = WorkerWatch(log)
     log.every(BEAT_EVERY_S / 2, workers.look)
+    log.every(BEAT_EVERY_S, workers.read_memory)
     log.at_close.append(workers.write)
     look_every_s = capture_requests.look_every_s(log.world_size)
     for folder in log.folders:
@@ -56,8 +57,8 @@ def log_groups(log: AttemptLog) -> bool:
 
 def _log_compiles(log: AttemptLog, step_at: Callable[[int], int | None]) -> None:
     global _compiles_logged_until_ns
-    ended = compiler.compilations_after(_compiles_logged_until_ns)
-    for start_ns, end_ns, details in sorted(ended, key=lambda each: each.end_ns):
+    for start_ns, end_ns, details in compiler.compilations_after(_compiles_logged_until_ns):
         if end_ns > _compiles_logged_until_ns:  # unless another thread has just logged it
             _compiles_logged_until_ns = end_ns
-            log.record_in(step_at(end_ns), details, start_ns, max(0, end_ns - start_ns))
+            time_ns = max(0, end_ns - start_ns)
+            log.add(EventLine(log.id, details.event, start_ns, details, time_ns, step_at(end_ns)))

@@ -13,6 +13,7 @@ from stepscope.common.errors import UsageError
 from stepscope.live import nsys_ranges
 from stepscope.live.capture.recording import recordable
 from stepscope.live.meter import running
+from stepscope.live.nsys_ranges import nvtx
 from stepscope.live.regions import region_log
 from stepscope.live.regions.region_log import log
 from stepscope.live.torch_private import compiler, profiler
@@ -69,7 +70,7 @@ class Region:
             handle = profiler.open_user_range(recordable(self._name))
         if pushed := nsys_ranges.recording:
             region_log.name_backward_nodes()
-            nsys_ranges.push(self._name)
+            nvtx().push_range(self._name)
         self._entries.setdefault(get_ident(), []).append((handle, pushed))
 
     def _close(self, *_: object) -> None:
@@ -79,7 +80,7 @@ class Region:
         if not entries:
             del self._entries[thread]
         if pushed:
-            nsys_ranges.pop()
+            nvtx().pop_range()
         if handle is not None:
             profiler.close_user_range(handle)
         log.events.append((next_sequence_number(), self._name, False))

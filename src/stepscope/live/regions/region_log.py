@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from stepscope.common import markers
 from stepscope.live import nsys_ranges
-from stepscope.live.regions import region_log
+from stepscope.live.nsys_ranges import nvtx
 from stepscope.live.torch_private import autograd, compiler
 
 RegionPath = tuple[str, ...]
@@ -104,16 +104,16 @@ def name_backward_nodes() -> None:
 class _NodeRanges:
     """Start/end ranges, not push/pop: when a node raises, it is another thread that ends them."""
 
-    def __init__(self, path: region_log.RegionPath) -> None:
+    def __init__(self, path: RegionPath) -> None:
         self._path = path
         self._handles: list[object] = []
 
     def open(self, *_: object) -> None:
-        self._handles = [nsys_ranges.start(name + markers.BACKWARD) for name in self._path]
+        self._handles = [nvtx().start_range(name + markers.BACKWARD) for name in self._path]
 
     def close(self, *_: object) -> None:
         while self._handles:
-            nsys_ranges.end(self._handles.pop())
+            nvtx().end_range(self._handles.pop())
 
 
 def _run_with_ranges(
@@ -122,13 +122,13 @@ def _run_with_ranges(
     if not nsys_ranges.recording or compiler.compiles_backward():
         return run(roots, *args, **kwargs)
     hooked = []
-    for node, path in region_log.regions_of(region_log.walk(_nodes(roots))).items():
+    for node, path in regions_of(walk(_nodes(roots))).items():
         ranges = _NodeRanges(path)
         hooked.append(
             (ranges, node.register_prehook(ranges.open), node.register_hook(ranges.close))
         )
     # It tells readers that a region which opens meanwhile is recompute.
-    whole_pass = nsys_ranges.start(markers.BACKWARD_PASS)
+    whole_pass = nvtx().start_range(markers.BACKWARD_PASS)
     try:
         return run(roots, *args, **kwargs)
     finally:
@@ -136,7 +136,7 @@ def _run_with_ranges(
             ranges.close()
             before.remove()
             after.remove()
-        nsys_ranges.end(whole_pass)
+        nvtx().end_range(whole_pass)
 
 
 def _nodes(roots: Iterable[object]) -> Iterable[Node]:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepscope.common.records.log_events import Compile
 from stepscope.live.torch_private import flex_kernels
@@ -72,20 +72,13 @@ def compiles_backward() -> bool:
     return module is not None and bool(module.compiled_autograd_enabled)
 
 
-class Compilation(NamedTuple):
-    start_ns: int
-    end_ns: int
-    details: Compile
-
-
-def compilations_after(instant_ns: int) -> list[Compilation]:
-    """torch keeps only the last 64."""
+def compilations_after(instant_ns: int) -> list[tuple[int, int, Compile]]:
+    """Returns the start, the end and the details of each. torch keeps only the last 64."""
     read = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)
     found = []
     for record in read():
         if not record.start_time_us or (record.end_time_us or 0) * 1000 <= instant_ns:
             continue
-        backward = record.is_forward is False
         compile_id, guard = str(record.compile_id or ""), record.recompile_reason
         version = compile_id.rpartition("/")[2]
         details = Compile(
@@ -95,11 +88,11 @@ def compilations_after(instant_ns: int) -> list[Compilation]:
             compile_id=compile_id or None,
             recompile=version.isdecimal() and int(version) > 0,
             guard=guard[:_LONGEST_GUARD] if guard else None,
-            backward=backward,
+            backward=record.is_forward is False,
             hit_limit=bool(_LIMIT.search(record.fail_reason or "")),
         )
-        found.append(Compilation(record.start_time_us * 1000, record.end_time_us * 1000, details))
-    return found
+        found.append((record.start_time_us * 1000, record.end_time_us * 1000, details))
+    return sorted(found, key=lambda each: each[1])
 
 
 def draw_as_eager(config: Any) -> None:

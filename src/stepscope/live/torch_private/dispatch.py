@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+unseen_by_modes = torch._C._DisableTorchDispatch
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 
@@ -29,10 +29,6 @@ def remove_mode(mode: DispatchMode) -> None:
 def is_active(mode: DispatchMode) -> bool:
     """Whether `mode` watches this thread now."""
     return mode in _python_dispatch._get_current_dispatch_mode_stack()
-
-
-def unseen_by_modes() -> AbstractContextManager[object]:
-    return torch._C._DisableTorchDispatch()
 
 
 def _pop_modes() -> list[DispatchMode]:

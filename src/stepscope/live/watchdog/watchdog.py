@@ -189,11 +189,8 @@ class Watchdog:
 
     def _introduce(self, position: Standing, limits: Limits) -> None:
         if not self._file or self._file.rank != position.rank or not self._file.is_open():
-            old, self._file, self._header = (
-                self._file,
-                WatchdogFile(self._folder, position.rank),
-                None,
-            )
+            old = self._file
+            self._file, self._header = WatchdogFile(self._folder, position.rank), None
             self._file.take_fatal_signals()
             if self._timer:
                 self._timer.write_to(self._file.descriptor)
