@@ -30,7 +30,7 @@ class BudgetGuard:
         self._first_node = autograd.next_sequence_number()
         self._python_s, self._heap = 0.0, host.heap_bytes() if stacks else None
         self._over = threading.Event()
-        self._unhook = autograd.call_before_backward(self._before_backward)
+        self._unhook = autograd.wrap_backward(self._backward)
         with suppress(RuntimeError):  # at the limit of threads, only the steps' ends are checked
             threading.Thread(target=self._watch, name="stepscope budget", daemon=True).start()
 
@@ -54,6 +54,10 @@ class BudgetGuard:
             return
         if self.spent() + coming_events * OPERATOR_BYTES / self._budget > 1:
             self.is_cut = self._cut()
+
+    def _backward(self, run: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self._before_backward()
+        return run(*args, **kwargs)
 
     def _before_backward(self) -> None:
         if threading.get_ident() == self._thread:
@@ -99,4 +103,5 @@ def _on_main_thread(errand: Callable[[], None]) -> None:
 
 _errands = _Errands()
 compiler.run_uncompiled(_Errands.__bool__, with_callees=True)
+compiler.run_uncompiled(BudgetGuard._backward, with_callees=False)
 compiler.run_uncompiled(BudgetGuard._before_backward, with_callees=True)

@@ -35,15 +35,17 @@ class Step(Protocol):
         amounts: Mapping[str, Any] | None = None,
     ) -> None:
         """Adds a further batch, or further counts, to this step."""
+        return
 
     def wait_for(self, outputs: object) -> None:
         """Under JAX, the step ends when these arrays are ready. The call does not wait."""
+        return
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, trace: object, /) -> None:
-        return None
+        return
 
 
 class _NoStep(Step):

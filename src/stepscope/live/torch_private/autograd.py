@@ -13,8 +13,6 @@ from torch.autograd.graph import Node
 from torch.utils._contextlib import _NoParamDecoratorContextManager
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from stepscope.live.torch_private.compiler import run_uncompiled
-
 # The base of `no_grad`, whose own methods TorchScript compiles and which must so stay as they are.
 GradientMode = _NoParamDecoratorContextManager
 GRADIENT_MODE_MODULES = ("torch.utils._contextlib", "torch.autograd.grad_mode")
@@ -66,27 +64,19 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def wrap_backward(wrapper: Callable[..., object]) -> None:
-    """Routes every backward pass through `wrapper(run, roots, *args, **kwargs)`."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = functools.partial(wrapper, autograd._engine_run_backward)
+def wrap_backward(wrapper: Callable[..., object]) -> Callable[[], None]:
+    """Routes every backward pass through `wrapper(run, roots, *args, **kwargs)`.
 
-
-def call_before_backward(callback: Callable[[], None]) -> Callable[[], None]:
-    """Returns the undoing, which leaves the wrapper where a later one lies on it."""
+    Returns the undoing, which leaves the wrapper where a later one lies on it.
+    """
     autograd: Any = torch.autograd
     original = autograd._engine_run_backward
-
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return original(*args, **kwargs)
+    autograd._engine_run_backward = wrapped = functools.partial(wrapper, original)
 
     def undo() -> None:
-        if autograd._engine_run_backward is announced:
+        if autograd._engine_run_backward is wrapped:
             autograd._engine_run_backward = original
 
-    run_uncompiled(announced, with_callees=False)
-    autograd._engine_run_backward = announced
     return undo
 
 
