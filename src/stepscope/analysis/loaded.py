@@ -1,6 +1,6 @@
 """A job with a way back to its events: what every command answers from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -87,14 +87,18 @@ class LoadedJob:
         return choose(self.job, _REPLAYED_WORK)
 
     @cached_property
+    def _is_large(self) -> bool:
+        return sum(choice.work for choice in self._choices) > _MOST_WORK
+
+    @cached_property
     def sample(self) -> dict[int, RankTrace]:
         """The steps that the report looks into, by rank."""
-        return self.traces(self._choices[: 1 if _work(self._choices) > _MOST_WORK else None])
+        return self._traces(self._choices[: 1 if self._is_large else None])
 
     @cached_property
     def quick_replay(self) -> Replay | None:
         """The replay, or None if it is impossible or even one step would hold the report up."""
-        if _work(self._choices) > _MOST_WORK:
+        if self._is_large:
             return None
         try:
             return Replay(self.sample, self.job)
@@ -105,7 +109,7 @@ class LoadedJob:
     def thorough_replay(self) -> Replay:
         """The replay without the size limit."""
         try:
-            return self.quick_replay or Replay(self.traces(self._choices), self.job)
+            return self.quick_replay or Replay(self._traces(self._choices), self.job)
         except NotReplayableError as error:
             source = self.job.sources[0] if self.job.traced_ranks else f"these {self.untraced}"
             raise InputError(f"{source}: cannot be replayed: {error}") from None
@@ -114,10 +118,14 @@ class LoadedJob:
     def critical_path(self) -> pl.DataFrame:
         return critical_path(self.thorough_replay)
 
-    def traces(self, choices: list[Choice]) -> dict[int, RankTrace]:
+    def file_by_file(self, requests: Sequence[Request]) -> Iterator[tuple[int, RankTrace]]:
+        """Yields each request's index and trace, with one file's events in memory at a time."""
+        by_file: dict[str, list[int]] = {}
+        for index, (window, _) in enumerate(requests):
+            by_file.setdefault(window.identity.source, []).append(index)
+        for indices in by_file.values():
+            yield from zip(indices, self.fetch([requests[at] for at in indices]), strict=True)
+
+    def _traces(self, choices: list[Choice]) -> dict[int, RankTrace]:
         traces = self.fetch([(choice.window, choice.steps) for choice in choices])
         return {choice.rank: trace for choice, trace in zip(choices, traces, strict=True)}
-
-
-def _work(choices: list[Choice]) -> int:
-    return sum(choice.work for choice in choices)

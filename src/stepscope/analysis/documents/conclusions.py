@@ -35,10 +35,7 @@ _BLAMING_A_FEW = ("slowdown", "throttle", "cpu", "uneven_steps")  # where not al
 
 
 def of_report(
-    job: Job,
-    report: Report,
-    tables: Mapping[str, pl.DataFrame],
-    whatif: WhatIf | None,
+    job: Job, report: Report, tables: Mapping[str, pl.DataFrame], whatif: WhatIf | None
 ) -> dict[str, str | None]:
     of_tables: dict[str, Callable[[pl.DataFrame], str]] = {
         "classes": lambda table: _classes(table, report),
@@ -324,9 +321,8 @@ def _roofline(table: pl.DataFrame, report: Report, job: Job) -> str:
     else:
         fuse = "" if job.setup.xla else "fuse it with its neighbours, as torch.compile does, or "
         action = f"{fuse}move fewer bytes with a narrower dtype"
-    when = (
-        "After the fixes above," if any(f.saving_ms for f in report.findings) else "To gain there,"
-    )
+    has_fixes = any(finding.saving_ms for finding in report.findings)
+    when = "After the fixes above," if has_fixes else "To gain there,"
     return (
         f"{_called(row)} loses most time against the device's limits: for "
         f"{format_ms(row['total_ms'])} in all, it reaches {row['limit_share']:.0%} of the "
@@ -356,14 +352,10 @@ def _whatif(whatif: WhatIf, report: Report, job: Job) -> str:
         return mend + _LIMITS
     best = (whatif.scenarios or [])[0]
     first = next((each for each in report.findings if each.saving_range_ms), None)
-    if (
-        first
-        and (saving := first.saving_range_ms)
-        and not (best.remove == first.kind and best.gain_ms >= saving[0])
-    ):
-        return (
-            f"Begin with {first.problem}, whose fix would save {format_range(*saving)}. {_LIMITS}"
-        )
+    saving = first.saving_range_ms if first else None
+    if first and saving and not (best.remove == first.kind and best.gain_ms >= saving[0]):
+        gain = format_range(*saving)
+        return f"Begin with {first.problem}, whose fix would save {gain}. {_LIMITS}"
     if best.gain_ms < _SLIGHT_SHARE * whatif.step_ms:
         return f"No single cause of lost time, if it were removed, would shorten {_subject(job)}."
     problem = "the late ranks" if best.remove == "straggler" else CAUSES[best.remove].problem

@@ -13,7 +13,6 @@ from stepscope.common.causes import PARTS
 from stepscope.trace.meter_schema import REGION, MeterLog
 
 _TOTALS = ("busy", "compute", "communication", "exposed_communication")
-
 MOST_ROWS = 100_000  # over all ranks
 
 
@@ -46,7 +45,7 @@ class FunctionEntry(Struct):
     breakdown_ms: PartsMs | UnsetType
 
 
-def traced_entry(rank: Rank, clock_offset_ns: int | None, with_parts: bool) -> RankEntry:
+def traced_entry(job: Job, rank: Rank, with_parts: bool) -> RankEntry:
     totals = [window.totals for window in rank.windows if window.totals]
     return RankEntry(
         rank=rank.number,
@@ -57,7 +56,7 @@ def traced_entry(rank: Rank, clock_offset_ns: int | None, with_parts: bool) -> R
         step_marker=rank.marker,
         device_events=sum(window.device_events for window in rank.windows),
         totals_ms={k: sum(t[k] for t in totals) / 1e6 if totals else None for k in _TOTALS},
-        clock_offset_ms=to_ms(clock_offset_ns),
+        clock_offset_ms=to_ms(job.matching.offsets.get(rank.number)),
         step_time_ms=Times.of(rank.counted["time"]),
         breakdown_ms=mean_breakdown(rank.counted) if with_parts else UNSET,
         steps=_step_entries(rank.steps, with_parts),

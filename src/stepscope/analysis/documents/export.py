@@ -118,9 +118,8 @@ def _thinned(
         step_events = max(int(ints(rank.steps, "events").max(initial=1)) for rank in ranks)
         most = int(np.clip(_SMALL_EVENTS // step_events, 2, FEW_RANKS))
         kept = [rank for rank in choose_ranks(job, most) if _windows(rank, steps)]
-        kept = sorted(
-            kept or [r for r in ranks if _windows(r, steps)][:most], key=lambda r: r.number
-        )
+        kept = kept or [rank for rank in ranks if _windows(rank, steps)][:most]
+        kept.sort(key=lambda rank: rank.number)
         if len(kept) < len(ranks):
             choices.append(f"rank {format_ranks([rank.number for rank in kept], FEW_RANKS)}")
     lead = max(kept, key=lambda rank: len(rank.counted))
@@ -138,25 +137,19 @@ def _thinned(
 def _exhibits(
     loaded: LoadedJob, ranks: Sequence[Rank], steps: range | None, marker: str | None
 ) -> list[Exhibit]:
-    """Goes file by file, so that only one file's events are in memory beside what is kept."""
     wanted = [(rank, window) for rank in ranks for window in _windows(rank, steps)]
-    by_file: dict[str, list[int]] = {}
-    for index, (_, window) in enumerate(wanted):
-        by_file.setdefault(window.identity.source, []).append(index)
     exhibits = {}
-    for indices in by_file.values():
-        wholes = loaded.fetch([(wanted[index][1], None) for index in indices])
-        for index, whole in zip(indices, wholes, strict=True):
-            rank, window = wanted[index]
-            breakdowns = window.steps.filter(_within(steps))
-            exhibits[index] = Exhibit(
-                rank=rank.number,
-                title=_title(rank, window, _windows(rank, steps)),
-                trace=_labelled(whole if steps is None else _cut(whole, breakdowns)),
-                breakdowns=breakdowns,
-                clock_offset_ns=loaded.job.matching.offsets.get(rank.number),
-                pattern=marker or whole.recorded_marker,
-            )
+    for index, whole in loaded.file_by_file([(window, None) for _, window in wanted]):
+        rank, window = wanted[index]
+        breakdowns = window.steps.filter(_within(steps))
+        exhibits[index] = Exhibit(
+            rank=rank.number,
+            title=_title(rank, window, _windows(rank, steps)),
+            trace=_labelled(whole if steps is None else _cut(whole, breakdowns)),
+            breakdowns=breakdowns,
+            clock_offset_ns=loaded.job.matching.offsets.get(rank.number),
+            pattern=marker or whole.recorded_marker,
+        )
     return [exhibits[index] for index in sorted(exhibits)]
 
 

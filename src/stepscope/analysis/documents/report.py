@@ -1,24 +1,13 @@
 """The documents of `steps --json` and `report --json`. Their keys are public."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, replace
 
-from stepscope.analysis.documents.entries import (
-    FunctionEntry,
-    LayoutSizes,
-    MeteredStep,
-    PipelineSummary,
-    RankEntry,
-    function_entry,
-    layout_sizes,
-    metered_entry,
-    metered_steps,
-    pipeline_summary,
-    traced_entry,
-)
+from stepscope.analysis.documents import entries
 from stepscope.analysis.documents.verdict import Bound, Lead, WorkClass, find_bound, verdict
 from stepscope.analysis.documents.whatif import Accuracy, accuracy
 from stepscope.analysis.findings.finding import Finding
@@ -39,6 +28,9 @@ from stepscope.common import flops, peaks
 from stepscope.common.errors import Notice, UsageError, gravest_first
 from stepscope.common.text import format_ms, format_ranks, require_positive
 
+_LISTED_METER_STEPS = 100_000  # over all ranks
+_NOTABLE_OFFSET_NS = 1_000_000
+
 
 @dataclass(frozen=True)
 class FlopOptions:
@@ -52,9 +44,8 @@ class FlopOptions:
         require_positive("--flops-per-step", self.flops_per_step)
         require_positive("--peak-flops", self.peak_flops)
         if self.dtype not in (None, *peaks.DTYPES):
-            raise UsageError(
-                f"--dtype must be one of {', '.join(peaks.DTYPES)}, not {self.dtype!r}"
-            )
+            known = ", ".join(peaks.DTYPES)
+            raise UsageError(f"--dtype must be one of {known}, not {self.dtype!r}")
 
 
 class Peak(Struct):
@@ -71,11 +62,115 @@ class Utilisation(Struct, kw_only=True):
     hardware_flops_per_step: float | None
 
 
-def utilisation(
-    job: Job, step_ms: float | None, options: FlopOptions
-) -> tuple[Utilisation, list[Notice]]:
-    """`step_ms` is the headline mean."""
-    meter = job.meter
+class StepsReport(Utilisation, kw_only=True):
+    format_version: int = 1
+    step_time_ms: Times
+    step_time_from: str  # "meter", "trace", or "capture" for a trace with no step markers
+    profiler_overhead: float | None
+    meter: MeterSummary | None
+    iteration: Iteration | None
+    trainers: list[Trainer]
+    layout: entries.LayoutSizes | None
+    function: str | None
+    ranks: list[entries.RankEntry]
+    functions: list[entries.FunctionEntry]
+    history: list[Pattern]
+    recompiles: list[Recompile]
+    warnings: list[Notice]
+
+
+class StepList(StepsReport, kw_only=True):
+    metered_steps: list[entries.MeteredStep]
+
+
+class Report(StepsReport, kw_only=True):
+    verdict: str
+    status: Status | None
+    goodput: Goodput | None
+    own_cost: OwnCost | None
+    breakdown_ms: PartsMs  # of the traced steps
+    step_breakdown_ms: PartsMs  # of the mean step that the report quotes
+    memory: Overview | None
+    flop_utilisation: roofline.FlopRate | None
+    replay: Accuracy | None
+    findings: list[Finding]
+    plan: list[PlannedFix]
+    pipeline: entries.PipelineSummary | None
+    bound: Bound | None
+    classes: list[WorkClass]
+    tensor_core_share: float | None
+    lead: Lead  # not in the JSON
+
+
+def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
+    job = loaded.job.training
+    timing, (findings, plan, replay) = steps_report(job, options, with_parts=True), advise(loaded)
+    flop_rate = on_cores = None
+    classes = []
+    if job.traced_ranks:
+        parts = job.table_parts("classes")
+        classes = [WorkClass(**row) for row in kernels.class_table(parts).iter_rows(named=True)]
+        on_cores = kernels.tensor_core_share(parts)
+        calls = job.table_parts("roofline")
+        flop_rate = roofline.utilisation(calls, job.times.mean, options.peak_flops)
+    bound = find_bound(job, classes)
+    said, lead = verdict(job, findings, bound, replay)
+    return Report(
+        **asdict(timing),
+        verdict=said,
+        lead=lead,
+        breakdown_ms=mean_breakdown(job.steps),
+        step_breakdown_ms=job.breakdown,
+        memory=overview(job),
+        flop_utilisation=flop_rate,
+        replay=accuracy(job, replay) if replay else None,
+        plan=plan,
+        pipeline=entries.pipeline_summary(job),
+        bound=bound,
+        classes=classes,
+        tensor_core_share=on_cores,
+        findings=findings,
+        status=job.state.status,
+        goodput=job.goodput,
+        own_cost=own_cost(job.logs),
+    )
+
+
+def step_list(job: Job, options: FlopOptions, chosen: range | None = None) -> StepList:
+    listed = entries.metered_steps(job.training.logs, chosen)
+    return StepList(**asdict(steps_report(job, options)), metered_steps=listed)
+
+
+def steps_report(job: Job, options: FlopOptions, with_parts: bool = False) -> StepsReport:
+    job = job.training
+    usage, notices = _utilisation(job, options)
+    ranks = [entries.traced_entry(job, rank, with_parts) for rank in job.traced_ranks]
+    if not ranks and job.logs:
+        most = max(_LISTED_METER_STEPS // len(job.logs), 1)
+        ranks = [entries.metered_entry(log, most, with_parts) for log in job.logs]
+        if unlisted := sum(max(len(log.steps) - most, 0) for log in job.logs):
+            message = f"`steps` lists each rank's last {most:,}; the statistics cover all"
+            notices.append(Notice("steps_not_listed", None, unlisted, message))
+    return StepsReport(
+        **asdict(usage),
+        step_time_ms=job.times,
+        step_time_from=job.times_from,
+        profiler_overhead=job.profiler_overhead,
+        meter=job.meter,
+        iteration=job.iteration,
+        trainers=job.trainers,
+        layout=entries.layout_sizes(job),
+        function=job.function,
+        ranks=ranks,
+        functions=[entries.function_entry(*item, with_parts) for item in job.functions.items()],
+        warnings=gravest_first([*_caveats(job), *notices, *job.mesh.notices, *job.notices]),
+        history=job.history.patterns,
+        recompiles=job.history.recompiles,
+    )
+
+
+def _utilisation(job: Job, options: FlopOptions) -> tuple[Utilisation, list[Notice]]:
+    meter, step_ms = job.meter, job.times.mean
     profiled = cast(float | None, job.steps["flops"].mean()) if job.timed_ranks else None
     if missing_flops(job.logs):  # the profiler did not see them either
         profiled = None
@@ -120,141 +215,24 @@ def _peak(job: Job, options: FlopOptions, device: str | None) -> Peak | None:
     return None
 
 
-_LISTED_METER_STEPS = 100_000  # over all ranks
-_NOTABLE_OFFSET_NS = 1_000_000
-
-
-class StepsReport(Utilisation, kw_only=True):
-    format_version: int = 1
-    step_time_ms: Times
-    step_time_from: str  # "meter", "trace", or "capture" for a trace with no step markers
-    profiler_overhead: float | None
-    meter: MeterSummary | None
-    iteration: Iteration | None
-    trainers: list[Trainer]
-    layout: LayoutSizes | None
-    function: str | None
-    ranks: list[RankEntry]
-    functions: list[FunctionEntry]
-    history: list[Pattern]
-    recompiles: list[Recompile]
-    warnings: list[Notice]
-
-
-class StepList(StepsReport, kw_only=True):
-    metered_steps: list[MeteredStep]
-
-
-class Report(StepsReport, kw_only=True):
-    verdict: str
-    status: Status | None
-    goodput: Goodput | None
-    own_cost: OwnCost | None
-    breakdown_ms: PartsMs  # of the traced steps
-    step_breakdown_ms: PartsMs  # of the mean step that the report quotes
-    memory: Overview | None
-    flop_utilisation: roofline.FlopRate | None
-    replay: Accuracy | None
-    findings: list[Finding]
-    plan: list[PlannedFix]
-    pipeline: PipelineSummary | None
-    bound: Bound | None
-    classes: list[WorkClass]
-    tensor_core_share: float | None
-    lead: Lead  # not in the JSON
-
-
-def full_report(loaded: LoadedJob, options: FlopOptions) -> Report:
-    job = loaded.job.training
-    timing, (findings, plan, replay) = steps_report(job, options, with_parts=True), advise(loaded)
-    step_ms = timing.step_time_ms.mean
-    flop_rate = on_cores = None
-    classes = []
-    if job.traced_ranks:
-        parts = job.table_parts("classes")
-        classes = [WorkClass(**row) for row in kernels.class_table(parts).iter_rows(named=True)]
-        on_cores = kernels.tensor_core_share(parts)
-        flop_rate = roofline.utilisation(job.table_parts("roofline"), step_ms, options.peak_flops)
-    bound = find_bound(job, classes)
-    said, lead = verdict(job, timing.step_time_ms, timing.step_time_from, findings, bound, replay)
-    return Report(
-        **asdict(timing),
-        verdict=said,
-        lead=lead,
-        breakdown_ms=mean_breakdown(job.steps),
-        step_breakdown_ms=job.breakdown,
-        memory=overview(job),
-        flop_utilisation=flop_rate,
-        replay=accuracy(job, replay) if replay else None,
-        plan=plan,
-        pipeline=pipeline_summary(job),
-        bound=bound,
-        classes=classes,
-        tensor_core_share=on_cores,
-        findings=findings,
-        status=job.state.status,
-        goodput=job.goodput,
-        own_cost=own_cost(job.logs),
-    )
-
-
-def step_list(job: Job, options: FlopOptions, chosen: range | None = None) -> StepList:
-    listed = metered_steps(job.training.logs, chosen)
-    return StepList(**asdict(steps_report(job, options)), metered_steps=listed)
-
-
-def steps_report(job: Job, options: FlopOptions, with_parts: bool = False) -> StepsReport:
-    job = job.training
-    times, origin = Times.of(job.steps["time"]), "trace" if job.has_markers else "capture"
-    if job.meter and (job.meter.step_time_ms.count or not job.traced_ranks):
-        times, origin = job.meter.step_time_ms, "meter"
-    usage, notices = utilisation(job, times.mean, options)
-    offsets = job.matching.offsets
-    ranks = [traced_entry(r, offsets.get(r.number), with_parts) for r in job.traced_ranks]
-    if not ranks and job.logs:
-        most = max(_LISTED_METER_STEPS // len(job.logs), 1)
-        ranks = [metered_entry(log, most, with_parts) for log in job.logs]
-        if unlisted := sum(max(len(log.steps) - most, 0) for log in job.logs):
-            message = f"`steps` lists each rank's last {most:,}; the statistics cover all"
-            notices.append(Notice("steps_not_listed", None, unlisted, message))
-    caveats = _caveats(job, times)
-    return StepsReport(
-        **asdict(usage),
-        step_time_ms=times,
-        step_time_from=origin,
-        profiler_overhead=job.profiler_overhead,
-        meter=job.meter,
-        iteration=job.iteration,
-        trainers=job.trainers,
-        layout=layout_sizes(job),
-        function=job.function,
-        ranks=ranks,
-        functions=[function_entry(*item, with_parts) for item in job.functions.items()],
-        warnings=gravest_first([*caveats, *notices, *job.mesh.notices, *job.notices]),
-        history=job.history.patterns,
-        recompiles=job.history.recompiles,
-    )
-
-
-def _caveats(job: Job, times: Times) -> list[Notice]:
-    notices, overhead, offsets = [], job.profiler_overhead, job.matching.offsets
+def _caveats(job: Job) -> Iterator[Notice]:
+    times, overhead, offsets = job.times, job.profiler_overhead, job.matching.offsets
     if abs(times.skew) > UNEVEN_SHARE:
         median, mean = format_ms(times.median or 0), format_ms(times.mean or 0)
         message = f"steps are uneven: their median is {median} and their mean {mean}"
-        notices.append(Notice("uneven_steps", None, 1, message))
+        yield Notice("uneven_steps", None, 1, message)
     if job.is_slowed_by_profiler:
         message = (
             f"profiled steps were {overhead:.0%} slower than the others; the step's parts and the "
             "savings leave that out"
         )
-        notices.append(Notice("profiler_overhead", None, 1, message))
+        yield Notice("profiler_overhead", None, 1, message)
     if moved := {rank: abs(ns) for rank, ns in offsets.items() if abs(ns) >= _NOTABLE_OFFSET_NS}:
         message = (
             f"moved the clock of rank {format_ranks(list(moved))} by up to "
             f"{format_ms(max(moved.values()) / 1e6)} to line up the collectives"
         )
-        notices.append(Notice("clocks_aligned", None, len(moved), message))
-    return notices
+        yield Notice("clocks_aligned", None, len(moved), message)
 
 
 def as_plain(document: Struct) -> dict[str, Any]:

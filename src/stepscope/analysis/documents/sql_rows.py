@@ -1,7 +1,6 @@
 """The rows behind the SQL tables, a frame at a time. Times are on the ranks' common clock."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import polars as pl
 
@@ -20,18 +19,13 @@ from stepscope.trace.rank_trace import RankTrace
 
 _EVENTS_AT_ONCE = 2_000_000
 _ROWS_A_FRAME = 1 << 17
-
-
-class _WindowRows(NamedTuple):
-    rank: int
-    window: Window
-    first_id: int  # ids are those of `Run.events`
+_Source = tuple[int, Window, int]  # with its rank, and its first id in `Run.events`
 
 
 def events(loaded: LoadedJob, sides: list[str]) -> Iterator[tuple[str, pl.DataFrame]]:
     """The rows of `host`, `device` or both."""
     for batch in _batches(loaded.job):
-        traces = loaded.fetch([(source.window, None) for source in batch])
+        traces = loaded.fetch([(window, None) for _, window, _ in batch])
         for (rank, _, first_id), trace in zip(batch, traces, strict=True):
             for side in sides:
                 for rows in _labelled(trace, side, first_id).iter_slices(_ROWS_A_FRAME):
@@ -43,13 +37,13 @@ def events(loaded: LoadedJob, sides: list[str]) -> Iterator[tuple[str, pl.DataFr
                     yield side, rows
 
 
-def _batches(job: Job) -> Iterator[list[_WindowRows]]:
+def _batches(job: Job) -> Iterator[list[_Source]]:
     """Yields as many windows as fit in memory together, for workers to read side by side."""
     batch, count = [], 0
     for rank in job.traced_ranks:
         first_id = 0
         for window in rank.windows:
-            batch.append(_WindowRows(rank.number, window, first_id))
+            batch.append((rank.number, window, first_id))
             first_id += window.event_count
             if (count := count + window.event_count) >= _EVENTS_AT_ONCE:
                 yield batch

@@ -108,9 +108,7 @@ def _step_time(report: StepsReport) -> Figure:
         format_ms(ms or 0) for ms in (times.median, times.mean, times.min, times.max)
     )
     if times.count == 1:
-        return Figure(
-            label.replace("Captures", "Capture"), median, detail="measured once, so no spread"
-        )
+        return Figure(label.removesuffix("s"), median, detail="measured once, so no spread")
     spread = f"mean {mean}, from {least} to {most}"
     return Figure(label, median, "median", spread, f"median {median}, {spread}")
 
@@ -143,19 +141,14 @@ def _flops(report: StepsReport) -> Figure:
         origin = ", ".join(filter(None, [peak.dtype, f"from {peak.source}"]))
         of_peak = f"of {amount(peak.flops, 'FLOP/s')} ({origin})"
         words, first = [f"{name} {share}" for name, share in shares.items()], next(iter(shares))
-        return Figure(
-            first, shares[first], "".join(words[1:]), of_peak, f"{', '.join(words)} {of_peak}"
-        )
+        line = f"{', '.join(words)} {of_peak}"
+        return Figure(first, shares[first], "".join(words[1:]), of_peak, line)
     if meter and meter.model_flops_per_s:
         rate, why = amount(meter.model_flops_per_s, "FLOP/s"), "no known peak, so no MFU"
         return Figure("Model FLOPs", rate, "a rank", why, f"{rate} a rank; {why}")
     if meter and any(each.kind.endswith("flops_hidden") for each in report.warnings):
-        return Figure(
-            "MFU",
-            None,
-            detail=meter.mfu_unknown or "",
-            line="not all could be counted, so there is no MFU",
-        )
+        line = "not all could be counted, so there is no MFU"
+        return Figure("MFU", None, detail=meter.mfu_unknown or "", line=line)
     if isinstance(report, Report) and (counted := report.flop_utilisation):
         rate, is_partial = amount(counted.flops_per_s, "FLOP/s"), counted.coverage < _WHOLE_COVERAGE
         coverage = f"counted in {counted.coverage:.0%} of compute"
@@ -175,10 +168,8 @@ def _memory(report: StepsReport) -> Figure:
     metered = (meter and meter.peak_memory_bytes) or 0
     if recorded and recorded.peak_allocated_bytes > metered:
         peak, size = recorded.peak_allocated_bytes, recorded.device_memory_bytes
-        unit, where = (
-            "or more" if recorded.peak_is_lower_bound else "",
-            f"allocated on the {recorded.memory}",
-        )
+        unit = "or more" if recorded.peak_is_lower_bound else ""
+        where = f"allocated on the {recorded.memory}"
     elif meter and metered:
         peak, size, unit = metered, meter.ranks[0].device_memory_bytes, ""
         where = "allocated on the device" if meter.device else "of the process"

@@ -10,7 +10,7 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import leads_the_report
 from stepscope.analysis.job.pace import starved_ms
 from stepscope.analysis.measure.hangs.crash import sentence
-from stepscope.analysis.model.statistics import Times, mean_ms
+from stepscope.analysis.model.statistics import mean_ms
 from stepscope.analysis.rank import roofline
 from stepscope.analysis.rank.window import RECORD_GRAPH_NODES
 from stepscope.analysis.replay.engine import Replay
@@ -30,7 +30,6 @@ _WORDS = {
 }
 _NOTABLE_SHARE = 0.1
 _MOST_NAMED = 3
-
 _UNEXPLAINED_SHARE = 0.10
 _UNEVEN_SHARE = 0.02
 _MOST = 0.5
@@ -61,12 +60,13 @@ def find_bound(job: Job, classes: list[WorkClass]) -> Bound | None:
     parts = {part: ms or 0 for part, ms in job.breakdown.items()}
     if not (total := sum(parts.values())) or job.is_starting_up:
         meter = job.meter  # with no trace, it can still tell whether input is the limit
-        share = (meter.input_wait_ms or 0) / (meter.step_time_ms.mean or inf) if meter else 0
+        share = (meter.input_wait_ms or 0) / (job.metered_ms or inf) if meter else 0
         message = f"bound by input ({share:.0%} of the time)"
         return Bound("input", {"input": share}, message) if share > DOMINANT_SHARE else None
     arithmetic, memory = _split_compute(job, classes)
     startup = min(job.evidence_ms("startup"), parts["host"])
-    waiting = min(_waiting_ms(job), parts["communication"])
+    waiting = sum(job.matching.exposed_waits.values()) / len(job.steps) / 1e6
+    waiting = min(waiting, parts["communication"])
     times = {
         "compute": parts["compute"] * arithmetic,
         "memory": parts["compute"] * memory,
@@ -94,11 +94,8 @@ def find_bound(job: Job, classes: list[WorkClass]) -> Bound | None:
     if (unclassed := parts["compute"] * (1 - arithmetic - memory) / total) > shares[first]:
         notable = {"compute of no known class": unclassed, **notable}
     named = [f"{limit} ({share:.0%})" for limit, share in notable.items()][:_MOST_NAMED]
-    return Bound(None, shares, f"bound in part by {_listed(named)}")
-
-
-def _waiting_ms(job: Job) -> float:
-    return sum(job.matching.exposed_waits.values()) / len(job.steps) / 1e6
+    listed = " and ".join(filter(None, [", ".join(named[:-1]), named[-1]]))
+    return Bound(None, shares, f"bound in part by {listed}")
 
 
 def _host_words(job: Job) -> str:
@@ -106,10 +103,6 @@ def _host_words(job: Job) -> str:
         return "Python"
     in_short_gaps = job.evidence_ms("host") - job.evidence_ms("host", "long_gaps")
     return "launches" if in_short_gaps > mean_ms(job.steps, "host") / 2 else "the host"
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _split_compute(job: Job, classes: list[WorkClass]) -> tuple[float, float]:
@@ -131,12 +124,7 @@ class Lead(Struct):
 
 
 def verdict(
-    job: Job,
-    times: Times,
-    times_from: str,
-    findings: list[Finding],
-    bound: Bound | None,
-    replay: Replay | None,
+    job: Job, findings: list[Finding], bound: Bound | None, replay: Replay | None
 ) -> tuple[str, Lead]:
     """Says what became of the job, if that is notable, and then what holds its steps back."""
     first = next((each for each in findings if each.headline), None)
@@ -152,19 +140,13 @@ def verdict(
     elif slower := next((each for each in findings if each.kind == "slowdown"), None):
         quoted, rest = None if first else slower, slower.message
     else:
-        rest = _of_steps(job, times, times_from, findings, bound, replay)
+        rest = _of_steps(job, findings, bound, replay)
     lead = Lead(headline, bool(memory), findings.index(quoted) if quoted else None)
     return " ".join(filter(None, [headline, rest])), lead
 
 
-def _of_steps(
-    job: Job,
-    times: Times,
-    times_from: str,
-    findings: list[Finding],
-    bound: Bound | None,
-    replay: Replay | None,
-) -> str:
+def _of_steps(job: Job, findings: list[Finding], bound: Bound | None, replay: Replay | None) -> str:
+    times, times_from = job.times, job.times_from
     if times.median is None or times.mean is None:
         return "There is no complete step to time."
     subject = "The capture lasts" if times_from == "capture" else "A step takes"

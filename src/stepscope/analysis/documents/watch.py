@@ -15,7 +15,7 @@ from stepscope.analysis.measure.anomalies import Series
 from stepscope.analysis.measure.change_causes import Recompile
 from stepscope.analysis.measure.hangs.state import RunState, Status
 from stepscope.analysis.measure.history import Pattern
-from stepscope.analysis.measure.meter import MeteredRank, MeteredRegion
+from stepscope.analysis.measure.meter import MeteredRegion
 from stepscope.analysis.model.runs.choice import choose_run, find_runs
 from stepscope.analysis.model.runs.process import RankProcess
 from stepscope.analysis.model.statistics import Times
@@ -145,20 +145,16 @@ def _ranks(
     if len(recent.logs) > 1 and len(recent.metered_steps):
         means = lateness.of_meter(recent.metered_steps).group_by("rank").agg(pl.mean("late") / 1e6)
         late = dict(means.iter_rows())
-    return [
-        _rank(n, logged.get(n), processes.get(n), figures.get(n), late.get(n), now_ns)
-        for n in sorted(processes or logged)
-    ]
+    ranks = [_rank(n, logged.get(n), processes.get(n), now_ns) for n in sorted(processes or logged)]
+    for rank in ranks:
+        rank.late_ms = late.get(rank.rank)
+        if own := figures.get(rank.rank):
+            rank.step_time_ms, rank.input_wait_ms = own.step_time_ms.median, own.input_wait_ms
+            rank.peak_memory_bytes = own.peak_memory_bytes
+    return ranks
 
 
-def _rank(
-    number: int,
-    log: MeterLog | None,
-    process: RankProcess | None,
-    figures: MeteredRank | None,
-    late_ms: float | None,
-    now_ns: int,
-) -> WatchedRank:
+def _rank(rank: int, log: MeterLog | None, process: RankProcess | None, now_ns: int) -> WatchedRank:
     beat = log.attempts[-1].heartbeat if log else None
     phase = (f"paused: {beat.pause}" if beat.pause else beat.phase) if beat else None
     step, seen_ns = (process.step, process.seen_ns) if process else (None, None)
@@ -166,18 +162,9 @@ def _rank(
         phase = f"{end.how}: {end.name}" if end.name else end.how
     elif not process and log and len(steps := log.steps):
         step, seen_ns = steps["step"][-1], steps["start_ns"][-1] + steps["time_ns"][-1]
-    rank = WatchedRank(
-        rank=number,
-        host=process.host if process else log.attempts[-1].host if log else None,
-        step=step,
-        phase=phase,
-        age_s=None if seen_ns is None else max(now_ns - seen_ns, 0) / 1e9,
-        late_ms=late_ms,
-    )
-    if figures:
-        rank.step_time_ms, rank.input_wait_ms = figures.step_time_ms.median, figures.input_wait_ms
-        rank.peak_memory_bytes = figures.peak_memory_bytes
-    return rank
+    host = process.host if process else log.attempts[-1].host if log else None
+    age_s = None if seen_ns is None else max(now_ns - seen_ns, 0) / 1e9
+    return WatchedRank(rank=rank, host=host, step=step, phase=phase, age_s=age_s)
 
 
 def _events(job: Job, logs: list[MeterLog]) -> list[WatchedEvent]:
@@ -204,11 +191,8 @@ def _events(job: Job, logs: list[MeterLog]) -> list[WatchedEvent]:
 
 def _logged(attempt: LoggedAttempt) -> Iterator[tuple[int | None, str, str]]:
     if attempt.index:
-        yield (
-            attempt.start.first_step if attempt.start else None,
-            "restart",
-            "The job started again",
-        )
+        first_step = attempt.start.first_step if attempt.start else None
+        yield first_step, "restart", "The job started again"
     for warning in attempt.warnings:
         yield warning.step, "warning", warning.message
     for event in attempt.events_of(CaptureStatus):

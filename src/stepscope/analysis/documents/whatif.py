@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.loaded import LoadedJob
+from stepscope.analysis.measure.pass_table import PassReplay
 from stepscope.analysis.model.ranks import missing_ranks
 from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
 from stepscope.analysis.replay.changes import Change, gain_ms, pass_assumptions, workers_for
@@ -64,17 +65,8 @@ def predict(loaded: LoadedJob, change: Change) -> WhatIf:
     if change.within_ranks or not change:
         return _replayed(loaded, change)
     workers, gain = workers_for(job, change), gain_ms(job, change, {})
-    replay, trusted = workers.replay, abs(workers.replay.error) <= TRUSTED_ERROR
-    fit = Accuracy(
-        measured_ms=replay.measured_ms,
-        replayed_ms=replay.replayed_ms,
-        error=replay.error,
-        trusted=trusted,
-        reason=None if trusted else _off_by(replay.error, _HIDDEN_WAITS),
-        ranks=workers.ranks,
-        steps=workers.steps,
-        assumptions=_absent(job, set(workers.ranks)) + pass_assumptions(change),
-    )
+    replay, assumed = workers.replay, _absent(job, set(workers.ranks)) + pass_assumptions(change)
+    fit = _accuracy(replay, workers.ranks, workers.steps, assumed, _HIDDEN_WAITS)
     saving = job.step_time.saving("imbalance", gain)
     return _document(job, fit, change, replay.replayed_ms - gain, saving)
 
@@ -114,10 +106,8 @@ def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
 
     document = _document(job, accuracy(job, replay), change, predicted(change), gain(change))
     remedies = remedies_of(replay.models[0].trace) if {*change.remove} & {*REMEDIES} else {}
-    document.assumptions += [
-        f"{k}: {remedies[k].assumption}" for k in change.remove if k in remedies
-    ]
-    document.assumptions += pass_assumptions(change)
+    assumed = [f"{kind}: {remedies[kind].assumption}" for kind in change.remove if kind in remedies]
+    document.assumptions += assumed + pass_assumptions(change)
     if loader_ms and "input" not in change.remove:
         document.assumptions.append(f"the loader allows no step under {format_ms(loader_ms)}")
     if not change:
@@ -132,15 +122,31 @@ def _replayed(loaded: LoadedJob, change: Change) -> WhatIf:
 
 
 def accuracy(job: Job, replay: Replay) -> Accuracy:
+    doubt = _HIDDEN_WAITS
+    if replay.error < 0 and replay.unexplained_ms > abs(replay.error) * replay.measured_ms / 2:
+        doubt = (
+            f"work that was ready started {format_ms(replay.unexplained_ms)} late for no "
+            "recorded reason (events may be missing, or another process shares the device)"
+        )
+    assumed = _assumptions(job, replay)
+    return _accuracy(replay, replay.rank_numbers, replay.step_numbers, assumed, doubt)
+
+
+def _accuracy(
+    replay: Replay | PassReplay, ranks: list[int], steps: list[int], assumed: list[str], doubt: str
+) -> Accuracy:
+    """`doubt` is the likely reason, should the replay be far off."""
+    error = abs(replay.error)
+    reason = f"the unchanged replay is off by {error:.1%}, over {TRUSTED_ERROR:.0%}: {doubt}"
     return Accuracy(
         measured_ms=replay.measured_ms,
         replayed_ms=replay.replayed_ms,
         error=replay.error,
-        trusted=replay.trusted,
-        reason=None if replay.trusted else _distrust(replay),
-        ranks=replay.rank_numbers,
-        steps=replay.step_numbers,
-        assumptions=_assumptions(job, replay),
+        trusted=error <= TRUSTED_ERROR,
+        reason=None if error <= TRUSTED_ERROR else reason,
+        ranks=ranks,
+        steps=steps,
+        assumptions=assumed,
     )
 
 
@@ -149,24 +155,6 @@ def _largest(path: pl.DataFrame, key: str) -> list[OnPath]:
     totals = totals.with_columns(share=pl.col("ms") / path["ms"].sum()).filter(pl.col("ms") > 0)
     largest = totals.sort("ms", "name", descending=[True, False]).head(_NAMES_ON_THE_PATH)
     return [OnPath(*row) for row in largest.rows()]
-
-
-def _late_work(replay: Replay) -> str:
-    return (
-        f"work that was ready started {format_ms(replay.unexplained_ms)} late for no "
-        "recorded reason (events may be missing, or another process shares the device)"
-    )
-
-
-def _distrust(replay: Replay) -> str:
-    cause = _HIDDEN_WAITS
-    if replay.error < 0 and replay.unexplained_ms > abs(replay.error) * replay.measured_ms / 2:
-        cause = _late_work(replay)
-    return _off_by(replay.error, cause)
-
-
-def _off_by(error: float, cause: str) -> str:
-    return f"the unchanged replay is off by {abs(error):.1%}, over {TRUSTED_ERROR:.0%}: {cause}"
 
 
 def _absent(job: Job, replayed: set[int]) -> list[str]:

@@ -21,7 +21,7 @@ from stepscope.analysis.model.mesh import Mesh
 from stepscope.analysis.model.ranks import Rank, assign_ranks, missing_ranks, stack
 from stepscope.analysis.model.runs.attempts import counted_logs, log_notices
 from stepscope.analysis.model.runs.choice import TrainingRun
-from stepscope.analysis.model.statistics import PartsMs, mean_ms
+from stepscope.analysis.model.statistics import PartsMs, Times, mean_ms
 from stepscope.analysis.rank.evidence import SCHEMA as EVIDENCE
 from stepscope.analysis.rank.job_setup import Setup
 from stepscope.analysis.rank.memory.usage import MemoryUsage
@@ -218,6 +218,19 @@ class Job:
             return []
         last = ints(self.steps, "step").max()
         return [p for p in self.history.patterns if p.is_slowdown and p.from_step > last]
+
+    @property
+    def times_from(self) -> str:
+        """What the report's step times are of: "meter", "trace", or a whole "capture"."""
+        if self.meter and (self.meter.step_time_ms.count or not self.traced_ranks):
+            return "meter"
+        return "trace" if self.has_markers else "capture"
+
+    @cached_property
+    def times(self) -> Times:
+        if self.meter and self.times_from == "meter":
+            return self.meter.step_time_ms
+        return Times.of(self.steps["time"])
 
     @cached_property
     def step_time(self) -> pace.StepTime:

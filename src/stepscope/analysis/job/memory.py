@@ -175,15 +175,9 @@ def table(job: Job) -> pl.DataFrame:
     rows = pl.DataFrame([asdict(owner) for owner in owners], schema=_OWNER)
     if figures.get("recorded_in") == "trace":
         rows = rows.with_columns(pl.col("operator").fill_null(NO_OPERATOR))
-    return rows.select(
-        pl.exclude("line", "kind"),
-        (pl.col("bytes") / pl.lit(figures["peak_allocated_bytes"] or None, pl.Int64)).alias(
-            "share"
-        ),
-        *(pl.lit(figures[name], dtype).alias(name) for name, dtype in _FIGURES.items()),
-        "line",
-        "kind",
-    )
+    share = pl.col("bytes") / pl.lit(figures["peak_allocated_bytes"] or None, pl.Int64)
+    repeated = (pl.lit(figures[name], dtype).alias(name) for name, dtype in _FIGURES.items())
+    return rows.select(pl.exclude("line", "kind"), share.alias("share"), *repeated, "line", "kind")
 
 
 def curve(job: Job) -> pl.DataFrame:

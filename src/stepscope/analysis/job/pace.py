@@ -20,6 +20,13 @@ _MOST_SLOWED = 2  # times, by the profiler, where operators are tiny
 # Beside a device, these fixes save host time too.
 _ON_THE_HOST = ("fusion", "optimizer", "straggler", "bubble", "imbalance")
 
+_NOTABLE_SHARE = 0.1  # of a step
+_LEAST_STALLS = 2
+_MOST_STEPS_APART = 32  # a loader at its limit stalls once in as many steps as it has workers
+_BURSTY_SHARE = 0.8  # of the steps
+_USUAL_WORKERS = 4
+_DECODING_SHARE = 0.5  # of a core
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -112,14 +119,6 @@ def breakdown(job: "Job") -> PartsMs:
     parts = {part: ms * scale for part, ms in parts.items()} | {"input": waiting}
     parts["other"] += max(left + waiting - sum(parts.values()), 0)  # no traced step shows it
     return {part: parts[part] for part in traced}
-
-
-_NOTABLE_SHARE = 0.1  # of a step
-_LEAST_STALLS = 2
-_MOST_STEPS_APART = 32  # a loader at its limit stalls once in as many steps as it has workers
-_BURSTY_SHARE = 0.8  # of the steps
-_USUAL_WORKERS = 4
-_DECODING_SHARE = 0.5  # of a core
 
 
 @dataclass(frozen=True)

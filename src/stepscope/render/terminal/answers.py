@@ -23,6 +23,8 @@ ENDINGS = {
     "interrupted": "Tuning was interrupted; this is the result so far.",
 }
 
+_FITS = {True: "yes", False: "no", None: "perhaps"}
+
 
 def tuning_view(tuning: Tuning) -> RenderableType:
     return Group(*_trials(tuning.trials), *_notes(tuning), *_closing(tuning))
@@ -103,9 +105,6 @@ def _closing(tuning: Tuning) -> Iterator[Text]:
     yield plain(f"  patch -p1 < {shlex.quote(str(path))}")
 
 
-_FITS = {True: "yes", False: "no", None: "perhaps"}
-
-
 def fit_view(answers: list[Fit]) -> RenderableType:
     parts = _one_gpu(answers[0]) if len(answers) == 1 else _several_gpus(answers)
     return Group(Text(), *parts, Text(), plain(assumed(answers[0]), "dim"))
@@ -138,9 +137,8 @@ def _one_gpu(fit: Fit) -> Iterator[RenderableType]:
     reserved, overhead = map(format_bytes, (fit.peak_reserved_bytes, fit.overhead_bytes))
     yield labelled("Memory", f"{reserved} reserved by torch at the peak, and {overhead} beside it")
     if time := fit.step_time_ms:
-        yield labelled(
-            "Step time", f"about {duration(time.estimate)} ({format_range(time.low, time.high)})"
-        )
+        likely = format_range(time.low, time.high)
+        yield labelled("Step time", f"about {duration(time.estimate)} ({likely})")
         parts = {"kernels": time.kernels, "collectives": time.collectives, "the host": time.host}
         each = ", ".join(f"{name} {duration(ms)}" for name, ms in parts.items() if ms)
         yield labelled("", f"{each}, which overlap")

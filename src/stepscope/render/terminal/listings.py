@@ -61,9 +61,8 @@ def table_view(table: pl.DataFrame, limit: int, width: int) -> Text:
             operator=pl.col("operators").str.split(", ").list.first(),
         )
     if "depth" in shown.columns:
-        shown = shown.with_columns(
-            name=pl.lit("  ").repeat_by("depth").list.join("") + pl.col("name")
-        )
+        indent = pl.lit("  ").repeat_by("depth").list.join("")
+        shown = shown.with_columns(name=indent + pl.col("name"))
     names = [n for n in shown.columns if n not in _LEFT_OUT and shown[n].null_count() < len(shown)]
     view = columns_view(
         [name.removesuffix("_ms").replace("_per_s", "/s").replace("_", " ") for name in names],
@@ -124,20 +123,21 @@ def steps_view(document: StepList, width: int, chosen: range | None = None) -> R
     return Group(*listing, *headline(document), *history_lines(document))
 
 
+def _time_headers(several: bool) -> list[str]:
+    return ["step", *(["median", "fastest", "slowest", "on rank"] if several else ["time"])]
+
+
 def _metered_rows(document: StepList) -> tuple[list[str], list[list[str]]]:
     assert document.meter
     regions = [each.name for each in document.meter.regions if "/" not in each.name][:_REGIONS]
-    several = len(document.meter.ranks) > 1
-    headers = ["step", *(["median", "fastest", "slowest", "on rank"] if several else ["time"])]
-    rows = []
+    several, rows = len(document.meter.ranks) > 1, []
     for step in document.metered_steps:
-        spread = [duration(step.fastest_ms), duration(step.slowest_ms), str(step.slowest_rank)]
-        parts = (step.input_ms, step.gc_ms, *map(step.regions_ms.get, regions))
-        note = f"excluded: {step.excluded}" if step.excluded else ""
-        rows.append(
-            [str(step.step), duration(step.time_ms), *spread * several, *map(duration, parts), note]
-        )
-    return [*headers, "input", "gc", *map(printable, regions), ""], rows
+        row = [str(step.step), duration(step.time_ms)]
+        if several:
+            row += [duration(step.fastest_ms), duration(step.slowest_ms), str(step.slowest_rank)]
+        row += map(duration, (step.input_ms, step.gc_ms, *map(step.regions_ms.get, regions)))
+        rows.append([*row, f"excluded: {step.excluded}" if step.excluded else ""])
+    return [*_time_headers(several), "input", "gc", *map(printable, regions), ""], rows
 
 
 def _traced_rows(document: StepList, chosen: range | None) -> tuple[list[str], list[list[str]]]:
@@ -149,13 +149,11 @@ def _traced_rows(document: StepList, chosen: range | None) -> tuple[list[str], l
             seen[step.step] = repeat = seen.get(step.step, 0) + 1
             entry = (step.time_ms, rank.rank, step.excluded)
             by_step.setdefault((repeat, step.step), []).append(entry)
-    several = len(ranks) > 1
-    rows = []
+    several, rows = len(ranks) > 1, []
     for (_, number), entries in sorted(by_step.items()):
-        entries.sort()
-        row = [str(number), duration(median(entry[0] for entry in entries))]
+        times, numbers, excluded = zip(*sorted(entries), strict=True)
+        row = [str(number), duration(median(times))]
         if several:
-            row += [duration(entries[0][0]), duration(entries[-1][0]), str(entries[-1][1])]
-        rows.append([*row, "excluded" if any(entry[2] for entry in entries) else ""])
-    headers = ["step", *(["median", "fastest", "slowest", "on rank"] if several else ["time"]), ""]
-    return headers, rows
+            row += [duration(times[0]), duration(times[-1]), str(numbers[-1])]
+        rows.append([*row, "excluded" if any(excluded) else ""])
+    return [*_time_headers(several), ""], rows

@@ -42,18 +42,18 @@ def report_view(
     if report.memory and report.lead.is_memory:
         opening = f"{report.lead.headline} {report.memory.summary}".lstrip()
         times = headline(report) if report.step_time_ms.count else ()
-        return Group(plain(opening, "bold"), *times, *memory_details(report.memory))
-    shown = report.findings[:_FINDINGS]
+        return Group(plain(opening, "bold"), *times, *_memory_details(report.memory))
+    shown, has_failed = report.findings[:_FINDINGS], report.status in ("hung", "failed")
     return in_sections(
-        [Indented(plain(report.verdict, "bold"), lead=""), *failures(report), *headline(report)],
+        [Indented(plain(report.verdict, "bold"), lead=""), *_failures(report), *headline(report)],
         _wall_time(report.goodput),
         [*_breakdown(report), *_inside_compute(report)],
         _findings(report),
         history_lines(report, " ".join(f"{f.message} {f.evidence}" for f in shown)),
         _plan(report),
-        _top(None if report.status in ("hung", "failed") else top),
-        _layers(None if report.status in ("hung", "failed") else layers),
-        memory_sentences(report),
+        _top(top) if top is not None and len(top) and not has_failed else (),
+        _layers(layers) if layers is not None and len(layers) and not has_failed else (),
+        _memory_sentences(report),
     )
 
 
@@ -158,9 +158,7 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         yield one_line(f"{len(rest)} more with --json or --html: {kinds}", "dim")
 
 
-def _top(table: pl.DataFrame | None) -> Iterator[RenderableType]:
-    if table is None or table.is_empty():
-        return
+def _top(table: pl.DataFrame) -> Iterator[RenderableType]:
     are_kernels = "short_name" in table.columns
     name, time = ("short_name", "total_ms") if are_kernels else ("name", "self_ms")
     heading = "Top kernels" if are_kernels else "Top operators, by self time"
@@ -170,9 +168,7 @@ def _top(table: pl.DataFrame | None) -> Iterator[RenderableType]:
         yield one_line(f"{figures}  {row[name]}")
 
 
-def _layers(table: pl.DataFrame | None) -> Iterator[RenderableType]:
-    if table is None or table.is_empty():
-        return
+def _layers(table: pl.DataFrame) -> Iterator[RenderableType]:
     yield Text(f"{'forward':>9} {'backward':>9}  Top layers, a profiled step", "bold")
     for row in table.head(_KERNELS).iter_rows(named=True):
         calls = f", {row['calls_per_step']:.3g} calls" if (row["calls_per_step"] or 0) > 1 else ""
@@ -180,7 +176,7 @@ def _layers(table: pl.DataFrame | None) -> Iterator[RenderableType]:
         yield one_line(f"{times}  {row['name']}{calls}")
 
 
-def failures(report: Report) -> Iterator[RenderableType]:
+def _failures(report: Report) -> Iterator[RenderableType]:
     """The verdict has given the first one's message."""
     found = [finding for finding in report.findings if finding.kind in KINDS]
     for finding in found:
@@ -251,9 +247,8 @@ def history_lines(report: StepsReport, said: str = "") -> Iterator[Text]:
     lines += [each.message for each in report.recompiles if each in compiles]
     if lines:
         hidden = len(patterns) + len(report.recompiles) - len(lines)
-        yield Text.assemble(
-            ("History", "bold"), ((f" ({hidden:,} more in --json)" if hidden else ""), "dim")
-        )
+        more = f" ({hidden:,} more in --json)" if hidden else ""
+        yield Text.assemble(("History", "bold"), (more, "dim"))
     yield from (one_line(f"  {line}") for line in lines)
 
 
@@ -262,11 +257,10 @@ def region_words(regions: Sequence[MeteredRegion]) -> str:
     outer = [each for each in regions if "/" not in each.name]
     if len(outer) <= 1:
         outer = [each for each in regions if each.name.count("/") == 1] or outer
-    words = [f"{r.name} {duration(r.mean_ms)} ({r.share:.0%})" for r in outer[:_REGIONS]]
-    return ", ".join(words)
+    return ", ".join(f"{r.name} {duration(r.mean_ms)} ({r.share:.0%})" for r in outer[:_REGIONS])
 
 
-def memory_sentences(report: Report) -> Iterator[Text]:
+def _memory_sentences(report: Report) -> Iterator[Text]:
     """Beside step times there is room only for these, less what a finding has said."""
     memory = report.memory
     if memory and all(each.fix.text != memory.conclusion for each in report.findings[:3]):
@@ -275,14 +269,8 @@ def memory_sentences(report: Report) -> Iterator[Text]:
         yield plain(f"{memory.summary if memory.out_of_memory else peak} {memory.conclusion}")
 
 
-def memory_details(memory: Overview) -> Iterator[Text]:
+def _memory_details(memory: Overview) -> Iterator[Text]:
     """The whole report, where memory ran out or there are only snapshots."""
-    yield from _details(memory)
-    yield Text()
-    yield plain(memory.conclusion, "bold")
-
-
-def _details(memory: Overview) -> Iterator[Text]:
     place = [PurePath(memory.source).name]
     place += [f"rank {memory.rank}"] if memory.rank is not None else []
     place += [f"device {memory.device_index}"] if memory.device_index is not None else []
@@ -298,7 +286,7 @@ def _details(memory: Overview) -> Iterator[Text]:
         yield labelled("At its end", f"{format_bytes(state.reserved_bytes)} reserved: {sizes}")
     if (growth := memory.growth_bytes_per_step) is not None:
         yield labelled("Growth", f"{format_bytes(growth)} a step" if growth else "none")
-    yield from owners_of_peak(memory)
+    yield from (*owners_of_peak(memory), Text(), plain(memory.conclusion, "bold"))
 
 
 def owners_of_peak(memory: Overview) -> Iterator[Text]:

@@ -30,9 +30,8 @@ def _change(document: WhatIf, outcome: Scenario | WhatIf) -> str:
 
 def _after(document: WhatIf, outcome: Scenario | WhatIf) -> str:
     """Returns the step after a gain: from the report's step, unless the replay is far from it."""
-    return duration(
-        document.step_ms - outcome.gain_ms if document.trusted else outcome.predicted_ms
-    )
+    ms = document.step_ms - outcome.gain_ms if document.trusted else outcome.predicted_ms
+    return duration(ms)
 
 
 def _subject(document: WhatIf) -> str:

@@ -13,7 +13,6 @@ from stepscope.analysis.documents.diff.changes import (
     Gate,
     MemoryChange,
     TimeChange,
-    Timing,
     breakdown_change,
     gate,
     memory_change,
@@ -22,6 +21,7 @@ from stepscope.analysis.documents.diff.changes import (
 from stepscope.analysis.documents.diff.sides import (
     LISTINGS,
     Side,
+    Timing,
     common_path,
     has_timed_steps,
     side_of,
@@ -30,8 +30,8 @@ from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.selection import has_stacks
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.measure import meter
-from stepscope.analysis.measure import work as diff_work
 from stepscope.analysis.measure.work import WorkChange
+from stepscope.analysis.measure.work import changes as changes_in_work
 from stepscope.analysis.model.statistics import Times
 from stepscope.common.errors import InputError, Notice, UsageError, gravest_first
 from stepscope.common.text import format_bytes, format_ms, format_rate, plural
@@ -44,6 +44,7 @@ _PART_WORDS = {
     "communication": "in communication, or waiting for late ranks",
 }
 _MAIN_PART_SHARE = 0.5
+_ENDINGS: dict[str | None, str] = {"failed": "crashed", "hung": "hung", "killed": "was killed"}
 
 
 class SideEntry(Struct, kw_only=True):
@@ -84,17 +85,18 @@ def check_limit(fail_above: float | None) -> None:
 def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None) -> Diff:
     """`fail_above` is a percentage."""
     check_limit(fail_above)
-    memory = memory_change(first.job, second.job)
+    memory, ending = memory_change(first.job, second.job), _ENDINGS.get(second.job.state.status)
+    failed = None
+    if ending and fail_above is not None:
+        failed = Gate(fail_above, "failed", f"the run after {ending}")
     untimed = [run.job for run in (first, second) if not has_timed_steps(run.job)]
     if untimed and all(job.snapshots for job in untimed) and fail_above is None:
-        return _of_memory(first.job, second.job, memory)
-    if (
-        fail_above is not None
-        and not has_timed_steps(second.job)
-        and (ending := _bad_ending(second.job))
-    ):
-        failed = Gate(fail_above, "failed", f"the run after {ending}")
-        return _untimed(first.job, second.job, f"The run after {ending}.", gate=failed)
+        if isinstance(memory, str):
+            sources = " and ".join(common_path(run.job.sources) for run in (first, second))
+            raise InputError(f"{sources}: have no steps to compare, and {memory}")
+        return _untimed(first.job, second.job, memory.verdict, memory, None)
+    if failed and not has_timed_steps(second.job):
+        return _untimed(first.job, second.job, f"The run after {ending}.", None, failed)
     both_traced = all(len(loaded.job.steps) for loaded in (first, second))
     before, after = side_of(first, both_traced), side_of(second, both_traced)
     old, new = _like_with_like(before, after)
@@ -104,15 +106,11 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
     if before.traced_steps and after.traced_steps and not is_outdated:
         breakdown = breakdown_change(before.traced_steps, after.traced_steps)
     breakdown = breakdown or breakdown_change(old, new)
-    unknown = {name: why for name in LISTINGS if (why := _why_no_listing(name, before, after))}
-    listings: dict[str, Any] = {
-        name: None if name in unknown else _listing(name, before, after) for name in LISTINGS
-    }
-    if "regions" in unknown and all(side.job.meter for side in (before, after)):
-        old_regions, new_regions = (_metered_regions(side.job) for side in (before, after))
-        if len(old_regions) and len(new_regions):
-            listings["regions"] = diff_work.changes(old_regions, new_regions)
-            del unknown["regions"]
+    found = {name: _listing(name, before, after) for name in LISTINGS}
+    if isinstance(found["regions"], str):
+        found["regions"] = _metered_regions(before.job, after.job) or found["regions"]
+    unknown = {name: why for name, why in found.items() if isinstance(why, str)}
+    listings: dict[str, Any] = {name: found[name] for name in found if name not in unknown}
     if breakdown is None:
         unknown["breakdown"] = "a run has lost its device events, or did not time its input"
     if isinstance(memory, str):
@@ -123,16 +121,12 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
         name, was, now = other
         judged, per = time_change(old, new, now / was), f" per {name.removesuffix('s')}"
         verdict = _of_throughput(old, new, judged, other)
-    decided = None if fail_above is None else gate(judged, fail_above, per)
-    if ending := _bad_ending(second.job):
-        verdict = f"The run after {ending}. {verdict}"
-        decided = decided and Gate(decided.fail_above_percent, "failed", f"the run after {ending}")
     return Diff(
-        verdict=verdict,
+        verdict=f"The run after {ending}. {verdict}" if ending else verdict,
         before=_describe(before, old),
         after=_describe(after, new),
         change=change,
-        gate=decided,
+        gate=None if fail_above is None else failed or gate(judged, fail_above, per),
         breakdown=breakdown,
         work_time_on="device" if before.job.has_device and after.job.has_device else "host",
         **listings,
@@ -142,19 +136,8 @@ def compare(first: LoadedJob, second: LoadedJob, fail_above: float | None = None
     )
 
 
-def _of_memory(before: Job, after: Job, memory: MemoryChange | str) -> Diff:
-    sources = [common_path(job.sources) for job in (before, after)]
-    if isinstance(memory, str):
-        raise InputError(f"{' and '.join(sources)}: have no steps to compare, and {memory}")
-    return _untimed(before, after, memory.verdict, memory=memory)
-
-
 def _untimed(
-    before: Job,
-    after: Job,
-    verdict: str,
-    memory: MemoryChange | None = None,
-    gate: Gate | None = None,
+    before: Job, after: Job, verdict: str, memory: MemoryChange | None, gate: Gate | None
 ) -> Diff:
     old, new = (
         SideEntry(
@@ -179,8 +162,7 @@ def _like_with_like(before: Side, after: Side) -> tuple[Timing, Timing]:
     if before.metered and after.metered:
         return before.metered, after.metered
     old, new = (side.traced_steps or side.metered or side.traced for side in (before, after))
-    assert old
-    assert new
+    assert old and new
     return old, new
 
 
@@ -199,38 +181,31 @@ def _describe(side: Side, timing: Timing) -> SideEntry:
     )
 
 
-def _why_no_listing(name: str, before: Side, after: Side) -> str | None:
+def _listing(name: str, before: Side, after: Side) -> list[WorkChange] | str:
+    """Returns how the entries of one of `LISTINGS` changed, or why that is not known."""
     sides = {"before": before, "after": after}
 
     def who(lacking: list[str]) -> str:
         return "neither run has" if len(lacking) == 2 else f"the run {lacking[0]} has no"
 
-    if untraced := [label for label, side in sides.items() if not side.listings]:
+    if untraced := [label for label, side in sides.items() if not side.traced]:
         return f"{who(untraced)} traced steps"
     no_device = [label for label, side in sides.items() if not side.job.has_device]
-    if no_device and (
-        name in ("kernels", "host_operators") or (name, len(no_device)) == ("regions", 1)
-    ):
+    needs_device = name in ("kernels", "host_operators") or (name, len(no_device)) == ("regions", 1)
+    if no_device and needs_device:
         return f"{who(no_device)} device work"
-    key = _listing_key(name, before, after)
+    key = "host_operators" if name == "operators" and no_device else name
     if empty := [label for label, side in sides.items() if side.listings[key].is_empty()]:
         return f"{who(empty)} {name.replace('_', ' ')} in its steps"
-    return None
+    return changes_in_work(before.listings[key], after.listings[key])
 
 
-def _listing_key(name: str, before: Side, after: Side) -> str:
-    on_device = before.job.has_device and after.job.has_device
-    return "host_operators" if name == "operators" and not on_device else name
-
-
-def _listing(name: str, before: Side, after: Side) -> list[WorkChange]:
-    key = _listing_key(name, before, after)
-    return diff_work.changes(before.listings[key], after.listings[key])
-
-
-def _metered_regions(job: Job) -> pl.DataFrame:
-    rows = [(each.name, each.mean_ms, None) for each in job.meter.regions] if job.meter else []
-    return pl.DataFrame(rows, {"name": str, "ms": float, "calls": float}, orient="row")
+def _metered_regions(*jobs: Job) -> list[WorkChange]:
+    rows = [[(r.name, r.mean_ms, None) for r in job.meter.regions] for job in jobs if job.meter]
+    if len(rows) < 2 or not all(rows):
+        return []
+    schema = {"name": str, "ms": float, "calls": float}
+    return changes_in_work(*(pl.DataFrame(each, schema, orient="row") for each in rows))
 
 
 def _verdict(
@@ -260,17 +235,11 @@ def _verdict(
     return verdict
 
 
-def _bad_ending(job: Job) -> str | None:
-    return {"failed": "crashed", "hung": "hung", "killed": "was killed"}.get(job.state.status or "")
-
-
 def _other_work(before: Job, after: Job) -> tuple[str, float, float] | None:
     """Returns an amount's name, and how much of it a step of each whole job has, if they differ."""
     for name in ("tokens", "samples"):
         was, now = (
-            (job.meter.rates[name] or 0) * (job.meter.step_time_ms.mean or 0) / 1e3
-            if job.meter
-            else 0
+            ((job.meter and job.meter.rates[name]) or 0) * job.metered_ms / 1e3
             for job in (before, after)
         )
         if was and now:
@@ -327,10 +296,8 @@ def _unlike(before: Side, after: Side, old: Timing, new: Timing) -> Iterator[Not
     for name in ("tokens", "samples"):
         was, now = (_amount_per_step(side.job.logs, name) for side in (before, after))
         if was and now and abs(now / was - 1) > _OTHER_AMOUNT_SHARE:
-            message = (
-                f"a step has {was:,.0f} {name} before and {now:,.0f} after: judge by throughput"
-            )
-            yield Notice("different_batches", None, 1, message)
+            sizes = f"{was:,.0f} {name} before and {now:,.0f} after"
+            yield Notice("different_batches", None, 1, f"a step has {sizes}: judge by throughput")
             return
     was, now = (_uploads_per_step(side.job) for side in (before, after))
     if was and now and old.basis == new.basis == "trace" and max(was / now, now / was) > _MORE_DATA:
@@ -348,11 +315,8 @@ def _uploads_per_step(job: Job) -> float:
 def _subject(side: Side, timing: Timing) -> str:
     if timing.basis == "capture":
         return "a whole capture"
-    return (
-        f"calls of {side.job.function}"
-        if side.job.function and timing.basis == "trace"
-        else "steps"
-    )
+    function = side.job.function
+    return f"calls of {function}" if function and timing.basis == "trace" else "steps"
 
 
 def _amount_per_step(logs: list[MeterLog], name: str) -> float | None:

@@ -1,28 +1,25 @@
 """How two runs differ: in step time against their noise, in its parts, and in memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property, reduce
 
 import numpy as np
-import polars as pl
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from stepscope.analysis.documents.diff.sides import Timing
 from stepscope.analysis.graph import Floats
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.job.memory import described
-from stepscope.analysis.measure.meter import timed_steps
-from stepscope.analysis.model.statistics import Times
 from stepscope.analysis.rank.memory.usage import MemoryUsage
 from stepscope.common.causes import PARTS
 from stepscope.common.text import format_bytes
-from stepscope.trace.columns import ints
-from stepscope.trace.meter_schema import MeterLog
 
 CONFIDENCE = 0.95
 _BATCHES = 10
+
+_MOST_PLACES = 20
+_MAIN_SHARE = 0.5
+_SLIGHT_SHARE = 0.01
 
 
 class TimeChange(Struct, kw_only=True):
@@ -52,76 +49,6 @@ class TimeDifference(Struct):
 class BreakdownChange(TimeDifference, rename={"basis": "from"}):
     basis: str
     parts: dict[str, TimeDifference]
-
-
-@dataclass(frozen=True)
-class Timing:
-    """A run's steps by one way of measuring. Those of long logs fit in memory only rank by rank."""
-
-    basis: str  # "meter", "trace", or "capture" for a trace with no step markers
-    ranks: list[int]
-    steps_of: Callable[[int], pl.DataFrame]  # step, time and the known parts, in order of time
-    devices: list[str]
-
-    @cached_property
-    def times(self) -> Times:
-        return Times.of(pl.concat(self.steps_of(rank)["time"] for rank in self.ranks))
-
-    @property
-    def mean_ms(self) -> float:
-        return self.times.mean or 0.0
-
-    @cached_property
-    def samples_ms(self) -> Floats:
-        """One value a step: the ranks of a job wait for each other, so they are no samples."""
-        sums = reduce(_added, (_by_step(self.steps_of(rank)) for rank in self.ranks))
-        return (sums["time"] / sums["ranks"] / 1e6).to_numpy()
-
-    def means_ms(self, parts: Iterable[str]) -> dict[str, float] | None:
-        """Returns the mean of `time` and of each part, over the steps in which all are known."""
-        known = (self.steps_of(rank).select("time", *parts).drop_nulls() for rank in self.ranks)
-        sums = pl.concat(each.cast(pl.Float64).select(pl.all().sum(), pl.len()) for each in known)
-        totals = sums.sum().row(0, named=True)
-        count = totals.pop("len")
-        return {name: total / count / 1e6 for name, total in totals.items()} if count else None
-
-
-def _by_step(steps: pl.DataFrame) -> pl.DataFrame:
-    """A resumed run and a second capture may repeat numbers."""
-    if np.all(np.diff(ints(steps, "step")) > 0):
-        return steps.select("step", "time", repeat=pl.lit(0, pl.Int64), ranks=1)
-    repeat = pl.int_range(pl.len()).over("step")
-    return steps.select("step", "time", repeat=repeat, ranks=1).sort("repeat", "step")
-
-
-def _added(sums: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
-    keys, summed = ["repeat", "step"], ["time", "ranks"]
-    if sums[keys].equals(more[keys]):  # as nearly always, and far quicker
-        return sums.with_columns(sums[name] + more[name] for name in summed)
-    both = pl.concat([sums, more])
-    return both.group_by(keys).agg(pl.col(summed).sum()).sort(keys).select(both.columns)
-
-
-def traced(job: Job) -> Timing | None:
-    if job.steps.is_empty():
-        return None
-    devices = sorted({r.identity.device for r in job.timed_ranks if r.identity.device})
-    counted = {rank.number: rank.counted for rank in job.timed_ranks}
-    basis = "trace" if job.timed_ranks[0].marker else "capture"
-    return Timing(basis, list(counted), counted.__getitem__, devices)
-
-
-def metered(logs: list[MeterLog]) -> Timing | None:
-    by_rank: dict[int, list[MeterLog]] = {}
-    for log in (log for log in logs if log.steps["excluded"].null_count()):
-        by_rank.setdefault(log.rank, []).append(log)
-
-    def steps_of(rank: int) -> pl.DataFrame:
-        timed = pl.concat(timed_steps(log, "step", "time_ns", "input_ns") for log in by_rank[rank])
-        return timed.select("step", time="time_ns", input="input_ns")
-
-    devices = sorted({log.device for log in logs if log.device})
-    return Timing("meter", list(by_rank), steps_of, devices) if by_rank else None
 
 
 def time_change(before: Timing, after: Timing, work: float = 1) -> TimeChange:
@@ -204,11 +131,6 @@ def _batch_means(times: Floats) -> Floats:
     if len(times) < 2 * _BATCHES:
         return times
     return np.array([batch.mean() for batch in np.array_split(times, _BATCHES)])
-
-
-_MOST_PLACES = 20
-_MAIN_SHARE = 0.5
-_SLIGHT_SHARE = 0.01
 
 
 class BytesChange(Struct):

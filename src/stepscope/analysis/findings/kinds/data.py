@@ -30,6 +30,40 @@ _NO_CORES = Fix(
     "Cheaper loading",
 )
 
+_LEAST_FRACTION = 0.1
+_GROUPING_REMOVES = 0.9  # of the padding
+_LEAST_STEPS, _LEAST_SLOPE_ERRORS = 10, 5  # for the steps to show what a token costs
+_LEAST_SPREAD = 0.05  # of their sizes
+_PACK = "Or pack them, as TRL's packing=True does, with an attention kernel that keeps them apart."
+_TO_THE_LONGEST = Fix(
+    "pad_to_longest",
+    'Pad each batch only to its longest sequence: use padding="longest" in the collator, and '
+    'no padding="max_length" in the tokenizer.',
+    "Padding only to the longest sequence",
+)
+
+_LEAST_ROLLOUT_SHARE = 0.2
+_SCORERS = 4
+_ROLLOUT_SHARES = {"reuse_rollouts": Shares(0.75, 1, 1.15), "vllm": Shares(0.4, 1, 1.3)}
+_OFF_POLICY = "Changes learning: the later updates are off-policy."
+_VLLM = Fix(
+    "vllm",
+    'Generate with vLLM: GRPOConfig(use_vllm=True, vllm_mode="colocate"). Changes the samples.',
+    "Generating with vLLM",
+)
+_OVERLAP = Fix(
+    "overlap_rollouts",
+    "Start the next rollout before the update, and ray.get it afterwards. Changes learning: the "
+    "data is one step old.",
+    "Generating during the update",
+)
+_PARALLEL_REWARDS = Fix(
+    "parallel_rewards",
+    f"Score the completions side by side, in a pool of {_SCORERS} processes, or in one batch if a "
+    "model scores them.",
+    "Scoring side by side",
+)
+
 
 def find_input(job: Job) -> Iterator[Finding]:
     loader = job.loader
@@ -87,19 +121,6 @@ def for_loader(job: Job) -> Fix:
         return Fix("more_workers", f"{text}, {cheaper}.{enough}", "More loader workers")
     text = f"Load ahead with {call}, or with {advised} times the workers if it has some.{enough}"
     return Fix("prefetch", text, "More loader workers")
-
-
-_LEAST_FRACTION = 0.1
-_GROUPING_REMOVES = 0.9  # of the padding
-_LEAST_STEPS, _LEAST_SLOPE_ERRORS = 10, 5  # for the steps to show what a token costs
-_LEAST_SPREAD = 0.05  # of their sizes
-_PACK = "Or pack them, as TRL's packing=True does, with an attention kernel that keeps them apart."
-_TO_THE_LONGEST = Fix(
-    "pad_to_longest",
-    'Pad each batch only to its longest sequence: use padding="longest" in the collator, and '
-    'no padding="max_length" in the tokenizer.',
-    "Padding only to the longest sequence",
-)
 
 
 class Padding(Struct):
@@ -169,29 +190,6 @@ def _grouping(job: Job) -> Fix:
     return Fix(
         "group_by_length", f"Batch sequences of like length: {how}. {_PACK}", "Grouping by length"
     )
-
-
-_LEAST_ROLLOUT_SHARE = 0.2
-_SCORERS = 4
-_ROLLOUT_SHARES = {"reuse_rollouts": Shares(0.75, 1, 1.15), "vllm": Shares(0.4, 1, 1.3)}
-_OFF_POLICY = "Changes learning: the later updates are off-policy."
-_VLLM = Fix(
-    "vllm",
-    'Generate with vLLM: GRPOConfig(use_vllm=True, vllm_mode="colocate"). Changes the samples.',
-    "Generating with vLLM",
-)
-_OVERLAP = Fix(
-    "overlap_rollouts",
-    "Start the next rollout before the update, and ray.get it afterwards. Changes learning: the "
-    "data is one step old.",
-    "Generating during the update",
-)
-_PARALLEL_REWARDS = Fix(
-    "parallel_rewards",
-    f"Score the completions side by side, in a pool of {_SCORERS} processes, or in one batch if a "
-    "model scores them.",
-    "Scoring side by side",
-)
 
 
 def find_rollout(job: Job) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The `hang` and `crash` findings, and `checkpoint`: what restarts and the saves for them cost."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 from stepscope.analysis.findings.finding import Finding, Fix
@@ -12,10 +13,18 @@ from stepscope.common.text import format_seconds, plural
 
 KINDS = ("hang", "crash")
 
+_OPENS_THE_REPORT = 0.10  # of the wall time
+_FAR_OFF = 1.5  # the cost is flat near the best interval: this far off adds 8% to it
+ASYNC_SAVE = Fix(
+    "async_save",
+    "Write beside training: torch.distributed.checkpoint.async_save(state, checkpoint_id=path). "
+    'On several ranks, also pass it a process_group made by dist.new_group(backend="gloo").',
+    "Saving in the background",
+)
+
 
 def find(job: Job) -> list[Finding]:
-    outcome = job.state.outcome
-    if outcome is None:
+    if not (outcome := job.state.outcome):
         return []
     findings = []
     if hang := outcome.hang:
@@ -68,20 +77,9 @@ def _crash_evidence(crash: Crash, job: Job) -> list[str]:
     return evidence
 
 
-_OPENS_THE_REPORT = 0.10  # of the wall time
-_FAR_OFF = 1.5  # the cost is flat near the best interval: this far off adds 8% to it
-ASYNC_SAVE = Fix(
-    "async_save",
-    "Write beside training: torch.distributed.checkpoint.async_save(state, checkpoint_id=path). "
-    'On several ranks, also pass it a process_group made by dist.new_group(backend="gloo").',
-    "Saving in the background",
-)
-
-
-def find_checkpoint(job: Job) -> list[Finding]:
-    goodput = job.goodput
-    if goodput is None or not goodput.wall_s:
-        return []
+def find_checkpoint(job: Job) -> Iterator[Finding]:
+    if not ((goodput := job.goodput) and goodput.wall_s):
+        return
     saves = checkpoints(job.state.attempts, goodput)
     saving_s = saves.count * (saves.cost_s or 0)
     failed = [now for then, now in pairwise(goodput.attempts) if then.status != "finished"]
@@ -89,7 +87,7 @@ def find_checkpoint(job: Job) -> list[Finding]:
     redone_s = goodput.lost_s["redone"] or 0
     lost_s = saving_s + redone_s + restarting_s
     if lost_s < WORTHWHILE_SHARE * goodput.wall_s or not (failed or redone_s or saves.count > 1):
-        return []
+        return
     costs = {
         plural(saves.count, "checkpoint"): saving_s,
         "steps run again": redone_s,
@@ -100,18 +98,16 @@ def find_checkpoint(job: Job) -> list[Finding]:
     at_most = "at most " if goodput.redone_unknown else ""
     kept = f"{at_most}{goodput.fraction:.0%} of the job's {format_seconds(goodput.wall_s)}"
     message = f"Useful steps are {kept}: {listed}."
-    return [
-        Finding(
-            kind="checkpoint",
-            ranks=list(range(goodput.attempts[-1].ranks)),
-            saving_ms=None,  # no step gets shorter
-            message=message,
-            evidence=_save_evidence(saves),
-            fix=_for_saves(saves, goodput, restarting_s),
-            details=saves,
-            headline=message if lost_s >= _OPENS_THE_REPORT * goodput.wall_s else "",
-        )
-    ]
+    yield Finding(
+        kind="checkpoint",
+        ranks=list(range(goodput.attempts[-1].ranks)),
+        saving_ms=None,  # no step gets shorter
+        message=message,
+        evidence=_save_evidence(saves),
+        fix=_for_saves(saves, goodput, restarting_s),
+        details=saves,
+        headline=message if lost_s >= _OPENS_THE_REPORT * goodput.wall_s else "",
+    )
 
 
 def _save_evidence(saves: CheckpointCosts) -> list[str]:

@@ -27,6 +27,21 @@ _CORES = Fix(
     "A core of its own",
 )
 
+# By NVML's bits: the reason, and the share of the highest clock below which it is a fault. A busy
+# GPU normally runs at its power limit, well under that clock.
+_REASONS = {
+    0x20 | 0x40: ("heat", 0.9),
+    0x80: ("its power supply", 0.9),
+    0x08: ("a hardware slowdown", 0.9),
+    0x04: ("its power limit", 0.6),
+}
+_CHECK_GPU = Fix(
+    "check_gpu",
+    "Run `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER` there, and have the cooling or the power "
+    "limit put right; until then, move the job to another GPU.",
+    "A GPU at full speed",
+)
+
 
 class Starved(Struct):
     wait_share: float
@@ -57,22 +72,6 @@ def find_starvation(job: Job) -> Iterator[Finding]:
         shares=Shares(0.75, 1, 1.1),
         metered=True,
     )
-
-
-# By NVML's bits: the reason, and the share of the highest clock below which it is a fault. A busy
-# GPU normally runs at its power limit, well under that clock.
-_REASONS = {
-    0x20 | 0x40: ("heat", 0.9),
-    0x80: ("its power supply", 0.9),
-    0x08: ("a hardware slowdown", 0.9),
-    0x04: ("its power limit", 0.6),
-}
-_CHECK_GPU = Fix(
-    "check_gpu",
-    "Run `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER` there, and have the cooling or the power "
-    "limit put right; until then, move the job to another GPU.",
-    "A GPU at full speed",
-)
 
 
 class Throttling(Struct):

@@ -33,6 +33,24 @@ from stepscope.common.text import format_ms, format_ranks
 _MICROBATCHES_A_STAGE = 4  # the ideal bubble is then under a fifth
 _NOTABLY_LONGER = 1.08
 
+BATCHES, ROUTING = "uneven batches", "uneven routing"
+_EVEN_BATCHES = Fix(
+    "even_batches",
+    "Give all ranks batches of equal cost: as many samples, and of like length.",
+    "Evening them out",
+)
+_EVEN_ROUTING = Fix(
+    "even_routing",
+    "Balance the experts' load: strengthen the router's balancing loss or bias, cap each expert's "
+    "capacity, or move busy experts to other ranks. Changes training.",
+    "Balancing the experts",
+)
+_EVEN_WORK = "the same work is spread evenly over stages, replicas and micro-batches"
+_NOTABLY_MORE = 1.15  # work than a typical rank's
+_NOTABLE_EXCESS = 0.08  # healthy workers differ by a few percent
+_NOTABLE_STALLS = 0.10  # of a step
+_UNEVEN_COMPUTE = 0.05  # its standard deviation over a rank's steps, as a share of its mean
+
 
 class Bubble(Struct):
     bubble_ms: float
@@ -42,9 +60,9 @@ class Bubble(Struct):
     advised_microbatches: int
 
 
-def find_bubble(job: Job) -> list[Finding]:
+def find_bubble(job: Job) -> Iterator[Finding]:
     if not (pipeline := job.pipeline):
-        return []
+        return
     workers, schedule = pipeline.workers, pipeline.schedule
     stages, now = workers.mesh.stages, workers.microbatches
     counts = [2 * max(now, 1)]
@@ -68,51 +86,28 @@ def find_bubble(job: Job) -> list[Finding]:
         saving, change, fix = min(pipeline.idle_ms) / 2, None, f"{fix}."
         evidence = [f"{shape}, in a schedule whose ideal is not known"]
     if saving < WORTHWHILE_SHARE * workers.replay.measured_ms:
-        return []
+        return
     least, most = min(pipeline.idle_ms), max(pipeline.idle_ms)
     if most > _NOTABLY_LONGER * least:
         evidence.append(f"a stage waits for {format_ms(least)} to {format_ms(most)}")
     ideal = schedule.ideal_bubble if schedule else None
-    return [
-        Finding(
-            kind="bubble",
-            ranks=workers.ranks,
-            saving_ms=saving,
-            message=(
-                f"Stages wait for each other for {format_ms(pipeline.bubble_ms)} a step "
-                f"({pipeline.bubble_fraction:.0%})."
-            ),
-            evidence=evidence,
-            fix=Fix("more_microbatches", fix),
-            details=Bubble(
-                pipeline.bubble_ms, pipeline.bubble_fraction, ideal, pipeline.idle_ms, more
-            ),
-            saving_from=_saving_from(workers) if change else "estimate",
-            assumption=f"with {more} micro-batches, a pass shrinks in proportion to its size",
-            problem=CAUSES["bubble"].problem,
-            cause="bubble",
-            change=change,
-        )
-    ]
-
-
-BATCHES, ROUTING = "uneven batches", "uneven routing"
-_EVEN_BATCHES = Fix(
-    "even_batches",
-    "Give all ranks batches of equal cost: as many samples, and of like length.",
-    "Evening them out",
-)
-_EVEN_ROUTING = Fix(
-    "even_routing",
-    "Balance the experts' load: strengthen the router's balancing loss or bias, cap each expert's "
-    "capacity, or move busy experts to other ranks. Changes training.",
-    "Balancing the experts",
-)
-_EVEN_WORK = "the same work is spread evenly over stages, replicas and micro-batches"
-_NOTABLY_MORE = 1.15  # work than a typical rank's
-_NOTABLE_EXCESS = 0.08  # healthy workers differ by a few percent
-_NOTABLE_STALLS = 0.10  # of a step
-_UNEVEN_COMPUTE = 0.05  # its standard deviation over a rank's steps, as a share of its mean
+    yield Finding(
+        kind="bubble",
+        ranks=workers.ranks,
+        saving_ms=saving,
+        message=(
+            f"Stages wait for each other for {format_ms(pipeline.bubble_ms)} a step "
+            f"({pipeline.bubble_fraction:.0%})."
+        ),
+        evidence=evidence,
+        fix=Fix("more_microbatches", fix),
+        details=Bubble(pipeline.bubble_ms, pipeline.bubble_fraction, ideal, pipeline.idle_ms, more),
+        saving_from=_saving_from(workers) if change else "estimate",
+        assumption=f"with {more} micro-batches, a pass shrinks in proportion to its size",
+        problem=CAUSES["bubble"].problem,
+        cause="bubble",
+        change=change,
+    )
 
 
 class UnevenWork(Struct):
@@ -233,7 +228,7 @@ def _slow_worker(found: Imbalance) -> _Account | None:
     )
 
 
-def _sequences(found: Imbalance) -> _Account | None:
+def _sequences(found: Imbalance) -> _Account:
     return _Account(
         found.workers,
         "micro-batches differ in size, as with uneven sequence lengths",
@@ -247,7 +242,7 @@ def _sequences(found: Imbalance) -> _Account | None:
     )
 
 
-def _stalls(found: Imbalance) -> _Account | None:
+def _stalls(found: Imbalance) -> _Account:
     return _Account(
         found.workers,
         "single passes stall, and hold up the other stages",

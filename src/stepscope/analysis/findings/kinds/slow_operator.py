@@ -1,7 +1,6 @@
 """The `slow_operator` finding: large operators that run far below what their device can do."""
 
 import re
-from dataclasses import dataclass
 
 import polars as pl
 from msgspec import Struct
@@ -27,6 +26,7 @@ _SLOWER = {"unaligned": 1.4, "unknown": 2.5}  # times the attainable time
 _VOCABULARY = 10_000  # a size from which it is likely to be one
 _SHARED_SHARE = 0.25  # beyond this, other work on the device may be why it is slow
 _XLA_MATMUL = re.compile(r"convolution|dot|gemm")
+# `fix` is a key of `_FIXES`, and `factor` the attainable time over the measured one.
 _DIAGNOSIS = {"reason": pl.String(), "fix": pl.String(), "factor": pl.Float64()}
 
 _MESSAGES = {
@@ -48,13 +48,6 @@ _FIXES = {
         "uses it; if not, try autotuning or another precision.",
     ),
 }
-
-
-@dataclass(frozen=True)
-class _Diagnosis:
-    reason: str
-    fix: str  # a key of `_FIXES`
-    factor: float  # the attainable time over the measured one
 
 
 class SlowOperator(Struct):
@@ -90,7 +83,7 @@ def find_slow_operators(parts: pl.DataFrame, step_ms: float) -> list[Finding]:
     # Judged over all ranks: an operator that is slow on one rank only makes a straggler.
     keys = [*KEYS, "device", "peak", "bandwidth"]
     shapes = add_up(rows, keys).filter(pl.col("ns") >= _LARGE_NS * pl.col("count"))
-    slow = [row | vars(found) for row in shapes.iter_rows(named=True) if (found := _diagnose(row))]
+    slow = [row | found for row in shapes.iter_rows(named=True) if (found := _diagnose(row))]
     if not slow:
         return []
     schema = {**rows.select(keys).schema, **_DIAGNOSIS}
@@ -99,18 +92,20 @@ def find_slow_operators(parts: pl.DataFrame, step_ms: float) -> list[Finding]:
     return [finding for finding in findings if finding]
 
 
-def _diagnose(row: Row) -> _Diagnosis | None:
+def _diagnose(row: Row) -> Row | None:
+    """Returns the columns of `_DIAGNOSIS`, if the row's operator is slow."""
     # A TPU runs matmuls as convolutions, and names them so.
     is_xla = row["shapes"] is None and bool(_XLA_MATMUL.search(row["family"] or ""))
     family = "convolution" if is_xla else row["family"]
     if family not in _ATTAINABLE or row["bytes"] is None:
         return None
 
-    def judged(reason: str, fix: str) -> _Diagnosis | None:
+    def judged(reason: str, fix: str) -> Row | None:
         arithmetic = row["flops"] / (_ATTAINABLE[family] * row["peak"])
         traffic = row["bytes"] / (_ATTAINABLE_BANDWIDTH * row["bandwidth"])
         factor = (1e9 * max(arithmetic, traffic) + _CALL_NS * row["count"]) / row["ns"]
-        return _Diagnosis(reason, fix, factor) if factor * _SLOWER[reason] <= 1 else None
+        is_slow = factor * _SLOWER[reason] <= 1
+        return {"reason": reason, "fix": fix, "factor": factor} if is_slow else None
 
     if is_xla:
         return judged("unknown", "xla")
@@ -146,16 +141,14 @@ def _finding(reason: str, rows: pl.DataFrame, step_ms: float) -> Finding | None:
         ranks=ranks["rank"].to_list(),
         saving_ms=int(slow["saved"].sum()) / steps / 1e6,
         message=_MESSAGES[reason].format(time=f"{format_ms(ms)} {per_step} ({ms / step_ms:.0%})"),
-        evidence=[_evidence(reason, row, steps) for row in worst[:2]],
+        evidence=[_evidence(reason, *each) for each in zip(operators[:2], worst, strict=False)],
         fix=_FIXES[worst[0]["fix"]],
         details=SlowOperators(reason, operators, factors),
         assumption="they reach the rate that library kernels do on large, aligned shapes",
         problem=CAUSES["compute"].problem,
         shares=Shares(0.2, 1, 1.1),
         cause="compute",
-        change=Change(
-            scale=tuple(Scale.of_operator(each.operator, each.factor) for each in factors)
-        ),
+        change=Change(scale=tuple(Scale.of_operator(f.operator, f.factor) for f in factors)),
         names=tuple(operator.name for operator in operators[:2]),
     )
 
@@ -165,8 +158,7 @@ def _operator(row: Row, steps: int) -> SlowOperator:
     return SlowOperator(row["name"], row["shapes"], row["dtype"], ms, rate)
 
 
-def _evidence(reason: str, row: Row, steps: int) -> str:
-    operator = _operator(row, steps)
+def _evidence(reason: str, operator: SlowOperator, row: Row) -> str:
     rate = operator.flops_per_s
     text = f"{row['name']} {row['shapes'] or ''}".strip()
     text += f": {format_ms(operator.ms)} at {rate / 1e12:,.1f} TFLOP/s"

@@ -1,7 +1,8 @@
 """The `slowdown` finding: steps became slower and stayed so. Later captures may show why."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from math import inf
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -31,7 +32,6 @@ _MOST = 0.5
 _WHOLE = 0.7
 _ON_DEVICE = ("compute", "communication", "copy", "input")
 _FRAME = re.compile(r"(?:.*[/\\])?(.*?(?:\.py|(?=\(\d+\))))(?:\((\d+)\))?: (.*)")
-
 _MOST_SLOWDOWNS = 3
 _NEAR_STEPS, _STEPS_AFTER_LIMIT = 2, 50
 _FIXES = {
@@ -45,6 +45,7 @@ _FIXES = {
 }
 _IN_CODE = "Find what {} does since that step, or what it waits for."
 _ON_HOST = "Look for what the loop does since that step, and for other processes on that machine."
+_AT_THE_LIMIT = "{} reached torch.compile's limit of recompiles, and now runs eagerly"
 _FEWER_RECOMPILES = Fix(
     "recompile_limit",
     "Compile with dynamic=True or pad to a few fixed shapes; if all those cases are needed, set "
@@ -58,50 +59,56 @@ _CAPTURE = Fix(
 )
 
 
-class Closer(NamedTuple):
-    """What the captures add to what the logs say."""
+class SlowdownEvidence(Struct, kw_only=True):
+    from_step: int
+    pattern: str  # "shift" or "drift"
+    before_ms: float
+    after_ms: float
+    part: str
+    part_share: float
+    region: str | None
+    places: list[str]
+    traces: list[str]  # those that were compared
 
+
+class _Blame(NamedTuple):
     part: str
     share: float
     ranks: list[int]
     places: list[str]  # functions or an operator; two where the traces cannot tell which
-    before: Window | None
-    after: Window
+    windows: list[Window]  # that show it: one from before if there is one, and one from after
 
 
-class _Pair(NamedTuple):
-    before: Window | None
-    after: Window
+def find(loaded: LoadedJob) -> Iterator[Finding]:
+    """The costliest first."""
+    job = loaded.job.training
+    slower = [each for each in job.history.patterns if each.is_slowdown and not each.coincides]
+    slower.sort(key=lambda each: each.before_ms - each.after_ms)
+    for pattern in slower[:_MOST_SLOWDOWNS]:
+        yield _finding(job, pattern, _blame(loaded, pattern))
 
-    def growth(self, column: str) -> float:
-        assert self.before
-        return _mean(self.after, column) - _mean(self.before, column)
 
-
-def _look_closer(
-    loaded: LoadedJob, pattern: Pattern, since: int, until: int | None
-) -> Closer | None:
-    """Steps from `since` had the old pace, and those before `until` the new one."""
-    job = loaded.with_all_captures.job
-    pairs = {r.number: p for r in job.ranks if (p := _pair(r, pattern, since, until))}
+def _blame(loaded: LoadedJob, pattern: Pattern) -> _Blame:
+    """Adds what the captures show to what the logs say."""
+    job, history = loaded.with_all_captures.job, loaded.job.training.history
+    traced = job.ranks if pattern.part != "work" else []
+    around = {rank.number: _around(rank, pattern, history.patterns) for rank in traced}
+    compared = {number: windows for number, windows in around.items() if len(windows) == 2}
     part, share, ranks = pattern.part, pattern.part_share, pattern.ranks
     rise = pattern.after_ms - pattern.before_ms
-    compared = {number: pair for number, pair in pairs.items() if pair.before}
     if part == "step" and len(compared) > 1 and len(ranks) == len(job.logs):
         # A rank whose own steps grew, and not its wait for the others, is the one that they await.
-        own = {number: rise - pair.growth("communication") for number, pair in compared.items()}
+        own = {n: rise - _growth(windows, "communication") for n, windows in compared.items()}
         if 0 < len(awaited := culprits(own, _MOST * rise, alike=0)) < len(own):
             ranks = awaited
-    if not (suspects := [number for number in ranks if number in pairs]):
-        return None
-    pair = pairs[next((number for number in suspects if number in compared), suspects[0])]
-    if part == "step" and pair.before:
+    if not (windows := max((around.get(number, []) for number in ranks), key=len, default=[])):
+        return _Blame(part, share, ranks, [], [])
+    if part == "step" and len(windows) == 2:
         # The profiler's own cost is the host's, so the host gets only what the others leave.
-        grown = {name: pair.growth(name) for name in _ON_DEVICE}
+        grown = {name: _growth(windows, name) for name in _ON_DEVICE}
         grown["host"] = rise - sum(max(ms, 0) for ms in grown.values())
         if grown[largest := max(grown, key=grown.__getitem__)] >= _MOST * rise:
             part, share = largest, min(grown[largest] / rise, 1)
-    windows = [window for window in pair if window]
     *before, after = loaded.fetch([(w, _counted(w)["step"].to_list()) for w in windows])
     places = []
     if part in ("input", "host", "step"):
@@ -110,27 +117,32 @@ def _look_closer(
         places = _grown(old, _functions(after, part, pattern.after_ms), rise * share, had_ms)
     if before and not places and part in ("compute", "host", "copy"):
         places = _operator(before[0], after, part, rise * share)
-    return Closer(part, share, ranks, places, *pair)
+    return _Blame(part, share, ranks, places, windows)
 
 
-def _pair(rank: Rank, pattern: Pattern, since: int, until: int | None) -> _Pair | None:
-    def between(is_inside: Callable[[pl.Series], pl.Series]) -> list[Window]:
-        usable = (w for w in rank.windows if w.numbered and len(_counted(w)))
-        return [window for window in usable if is_inside(_counted(window)["step"]).all()]
-
+def _around(rank: Rank, pattern: Pattern, patterns: list[Pattern]) -> list[Window]:
+    """Returns the first capture at the old pace and the last at the new; without that, none."""
+    shifts = [p.from_step for p in patterns if p.kind == "shift" and p.attempt == pattern.attempt]
+    since = max((step for step in shifts if step < pattern.from_step), default=0)
+    until = min((step for step in shifts if step > pattern.from_step), default=inf)
     began = pattern.to_step if pattern.kind == "drift" else pattern.from_step
     began = (pattern.from_step + began) // 2
-    before = between(lambda steps: (steps >= since) & (steps < max(began, pattern.from_step)))
-    after = between(lambda steps: (steps >= began) & (until is None or steps < until))
-    return _Pair(before[0] if before else None, after[-1]) if after else None
+
+    def within(first: int, stop: float) -> list[Window]:
+        usable = (w for w in rank.windows if w.numbered and len(_counted(w)))
+        return [w for w in usable if all(first <= step < stop for step in _counted(w)["step"])]
+
+    after = within(began, until)[-1:]
+    return within(since, began)[:1] + after if after else []
 
 
 def _counted(window: Window) -> pl.DataFrame:
     return window.steps.filter(~pl.col("excluded"))
 
 
-def _mean(window: Window, column: str) -> float:
-    return mean_ms(_counted(window), column)
+def _growth(windows: list[Window], column: str) -> float:
+    before, after = (mean_ms(_counted(window), column) for window in windows)
+    return after - before
 
 
 def _functions(trace: RankTrace, part: str, metered_ms: float) -> dict[str, float]:
@@ -192,68 +204,32 @@ def _operator(before: RankTrace, after: RankTrace, part: str, rise: float) -> li
     return [each.name for each in work.changes(old, new)[:1] if each.change_ms >= _MOST * rise]
 
 
-class SlowdownEvidence(Struct, kw_only=True):
-    from_step: int
-    pattern: str  # "shift" or "drift"
-    before_ms: float
-    after_ms: float
-    part: str
-    part_share: float
-    region: str | None
-    places: list[str]
-    traces: list[str]  # those that were compared
-
-
-def find(loaded: LoadedJob) -> list[Finding]:
-    """The costliest first."""
-    job = loaded.job.training
-    shifts = [each for each in job.history.patterns if each.kind == "shift"]
-    slower = [each for each in job.history.patterns if each.is_slowdown and not each.coincides]
-    slower.sort(key=lambda each: each.before_ms - each.after_ms)
-    findings = []
-    for pattern in slower[:_MOST_SLOWDOWNS]:
-        starts = [each.from_step for each in shifts if each.attempt == pattern.attempt]
-        since = max((step for step in starts if step < pattern.from_step), default=0)
-        until = min((step for step in starts if step > pattern.from_step), default=None)
-        closer = _look_closer(loaded, pattern, since, until) if pattern.part != "work" else None
-        findings.append(_finding(job, pattern, closer))
-    return findings
-
-
-def _finding(job: Job, pattern: Pattern, closer: Closer | None) -> Finding:
-    part, share, ranks = closer[:3] if closer else (pattern.part, pattern.part_share, pattern.ranks)
-    places, cause = closer.places if closer else [], pattern.cause
+def _finding(job: Job, pattern: Pattern, blame: _Blame) -> Finding:
+    (part, share, ranks, places, windows), cause = blame, pattern.cause
     evidence = [f"a usual step is {pattern.after_ms / pattern.before_ms - 1:.0%} longer"]
-    windows = [each for each in (closer.before, closer.after) if each] if closer else []
     if windows:
         cause = cause_words(part, share, ranks, len(job.logs), pattern.region)
         cause += f", in {' or '.join(places)}" if places else ""
-        evidence.append(f"traced in steps {' and '.join(map(_steps, windows))}")
-    evidence += [
-        each.message[0].lower() + each.message[1:]
-        for each in job.history.recompiles
-        if each.attempt == pattern.attempt
-        and abs((each.step or 0) - pattern.from_step) <= _NEAR_STEPS
-    ][:1]
+        steps = (format_ranks(window.steps["step"].to_list()) for window in windows)
+        evidence.append(f"traced in steps {' and '.join(steps)}")
     fix = Fix(f"undo_slower_{part}", _FIXES.get(part, _ON_HOST))
-    if not (closer or part in _FIXES):
+    if not (windows or part in _FIXES):
         fix = _CAPTURE
     if places and part in ("host", "step", "input"):
         fix = Fix(fix.id, _IN_CODE.format(" or ".join(places)))
-    for each in job.history.recompiles:
+    near = []
+    for each in (each for each in job.history.recompiles if each.attempt == pattern.attempt):
         since = pattern.from_step - (each.step or 0)
-        is_near = each.attempt == pattern.attempt and -_NEAR_STEPS <= since <= _STEPS_AFTER_LIMIT
-        if each.hit_limit and is_near and part not in MEASURED:
-            cause = (
-                f"{each.place} reached torch.compile's limit of recompiles, and now runs eagerly"
-            )
-            fix = _FEWER_RECOMPILES
+        if abs(since) <= _NEAR_STEPS:
+            near.append(each.message[0].lower() + each.message[1:])
+        if each.hit_limit and -_NEAR_STEPS <= since <= _STEPS_AFTER_LIMIT and part not in MEASURED:
+            cause, fix = _AT_THE_LIMIT.format(each.place), _FEWER_RECOMPILES
     return Finding(
         kind="slowdown",
         ranks=ranks,
         saving_ms=pattern.cost_ms,
         message=f"{pattern.summary}; {cause}.",
-        evidence=evidence,
+        evidence=evidence + near[:1],
         fix=fix,
         assumption="all steps keep the old pace; the saving is on the whole run's mean step",
         details=SlowdownEvidence(
@@ -272,7 +248,3 @@ def _finding(job: Job, pattern: Pattern, closer: Closer | None) -> Finding:
         cause=part,
         since_step=pattern.from_step,
     )
-
-
-def _steps(window: Window) -> str:
-    return format_ranks(window.steps["step"].to_list())

@@ -1,5 +1,7 @@
 """The `uneven_steps` finding, from traced or metered steps alike."""
 
+from collections.abc import Iterator
+
 import polars as pl
 from msgspec import Struct
 
@@ -116,20 +118,20 @@ def _follows_tokens(log: MeterLog) -> bool:
     return (steps.select(pl.corr("time_ns", "token_slots").fill_nan(0)).item() or 0) > _CORRELATED
 
 
-def _by_skew(job: Job) -> list[Finding]:
+def _by_skew(job: Job) -> Iterator[Finding]:
     if len(job.logs) == 1 and _follows_tokens(job.logs[0]):
-        return []
+        return
     steps = job.metered_steps if len(job.metered_steps) else job.steps
     # Ranks that differ from each other are no unevenness from step to step.
     steps = steps.with_columns(usual=pl.col("time").median().over("rank")) if len(steps) else steps
     times = Times.of(steps["time"])
     if not (times.mean and times.median) or times.skew <= UNEVEN_SHARE:
-        return []
+        return
     is_slow = pl.col("time") > (1 + UNEVEN_SHARE) * pl.col("usual")
     slow, usual = steps.filter(is_slow), steps.filter(~is_slow)
     saving = mean_ms(steps, "time") - mean_ms(steps, "usual")
     if slow.is_empty() or saving < UNEVEN_SHARE / 2 * times.median:
-        return []
+        return
     known = [part for part in (*PARTS, "gc") if part in steps.columns]
     growth = {part: mean_ms(slow, part) - mean_ms(usual, part) for part in known}
     if "host" in growth:
@@ -139,19 +141,17 @@ def _by_skew(job: Job) -> list[Finding]:
     numbers = slow["step"].unique().sort().to_list()
     evidence = f"slow {'step' if len(numbers) == 1 else 'steps'} {format_ranks(numbers)}: "
     evidence += f"{format_ms(extra)} longer than the rest"
-    return [
-        Finding(
-            kind="uneven_steps",
-            ranks=slow["rank"].unique().sort().to_list(),
-            saving_ms=saving,
-            message=(
-                f"Steps are uneven: the mean of {format_ms(times.mean)} is "
-                f"{times.skew:.0%} above the median."
-            ),
-            evidence=[evidence + (f", {format_ms(growth[cause])} of it {cause}" if cause else "")],
-            fix=_fix(job, cause),
-            details=SlowSteps(numbers[:100], cause),
-            problem="a few slow steps",
-            cause=cause,
-        )
-    ]
+    yield Finding(
+        kind="uneven_steps",
+        ranks=slow["rank"].unique().sort().to_list(),
+        saving_ms=saving,
+        message=(
+            f"Steps are uneven: the mean of {format_ms(times.mean)} is "
+            f"{times.skew:.0%} above the median."
+        ),
+        evidence=[evidence + (f", {format_ms(growth[cause])} of it {cause}" if cause else "")],
+        fix=_fix(job, cause),
+        details=SlowSteps(numbers[:100], cause),
+        problem="a few slow steps",
+        cause=cause,
+    )
