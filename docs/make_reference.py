@@ -19,8 +19,8 @@ from stepscope.analysis.documents.whatif import WhatIf
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.memory import MemoryRisk
 from stepscope.analysis.findings.kinds.parallel import UnevenWork
+from stepscope.analysis.findings.kinds.slow_ranks import Straggling
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
-from stepscope.analysis.findings.kinds.straggler import Straggling
 from stepscope.analysis.measure.goodput import CheckpointCosts
 from stepscope.analysis.measure.hangs.crash import Crash
 from stepscope.analysis.measure.hangs.hang import Hang

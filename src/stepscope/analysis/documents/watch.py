@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.findings.kinds import memory, straggler
+from stepscope.analysis.findings.kinds import memory, slow_ranks
 from stepscope.analysis.job.job import Job, gather
 from stepscope.analysis.measure import lateness
 from stepscope.analysis.measure.anomalies import Series
@@ -110,7 +110,7 @@ def watch_document(folder: str, logs: list[MeterLog], run_state: RunState, now_n
         ranks=ranks,
         problems=[
             *(each.message for each in job.history.patterns if each.is_slowdown),
-            *(each.message for each in (*straggler.find(recent), *memory.find(job))),
+            *(each.message for each in (*slow_ranks.find_stragglers(recent), *memory.find(job))),
         ],
         history=job.history.patterns,
         recompiles=job.history.recompiles,

@@ -95,7 +95,8 @@ def traced(job: Job, cause: str) -> Loss | None:
     """Returns what the cause costs in the traced steps, or None if it matters on no rank."""
     if not job.timed_ranks or (job.is_starting_up and CAUSES[cause].part == "host"):
         return None
-    own = job.evidence.filter(cause=cause)
+    if (own := job.evidence.filter(cause=cause)).is_empty():
+        return None
     totals = own.filter(pl.col("level") == "total").group_by("rank").agg(pl.col("ns").sum())
     lost = dict(totals.iter_rows())
     if cause == "communication":  # waiting for a late rank is the straggler's doing

@@ -11,9 +11,9 @@ from itertools import permutations
 from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import Finding
-from stepscope.analysis.findings.kinds import compiling
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
+from stepscope.analysis.findings.kinds.stalls import LOGGED_RECOMPILES, TRACED_RECOMPILES
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.imbalance import HEAVY_STAGE, JITTER
 from stepscope.analysis.replay.engine import Replay
@@ -156,7 +156,7 @@ def _straggler_with_its_cause(late: Finding, cause: Finding) -> Finding | None:
 
 def _logged_over_traced_recompiles(first: Finding, second: Finding) -> Finding | None:
     """A log names the guard that failed, which a trace does not."""
-    return first if (first.topic, second.topic) == (compiling.LOGGED, compiling.TRACED) else None
+    return first if (first.topic, second.topic) == (LOGGED_RECOMPILES, TRACED_RECOMPILES) else None
 
 
 def _cause_of_slow_steps(cause: Finding, uneven: Finding) -> Finding | None:

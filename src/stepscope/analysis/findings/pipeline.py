@@ -5,18 +5,16 @@ from collections.abc import Callable, Iterable
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds import (
     communication,
-    compiling,
     compute_work,
     data,
     failure,
     host,
-    machine,
     memory,
     parallel,
     slow_operator,
+    slow_ranks,
     slowdown,
     stalls,
-    straggler,
     uneven_steps,
 )
 from stepscope.analysis.findings.overlaps import Overlaps
@@ -27,14 +25,14 @@ from stepscope.analysis.replay.engine import Replay
 
 FINDERS: tuple[Callable[[Job], Iterable[Finding]], ...] = (
     failure.find,
-    straggler.find,
+    slow_ranks.find_stragglers,
     parallel.find_bubble,
     parallel.find_imbalance,
     data.find_input,
     stalls.find_sync,
     stalls.find_gc,
     stalls.find_allocator,
-    compiling.find,
+    stalls.find_compiling,
     stalls.find_copy,
     communication.find,
     slow_operator.find,
@@ -43,8 +41,8 @@ FINDERS: tuple[Callable[[Job], Iterable[Finding]], ...] = (
     failure.find_checkpoint,
     data.find_padding,
     data.find_rollout,
-    machine.find_starvation,
-    machine.find_throttling,
+    slow_ranks.find_starvation,
+    slow_ranks.find_throttling,
 )
 # These look at events, for which files may have to be read again.
 EVENT_FINDERS: tuple[Callable[[LoadedJob], Iterable[Finding]], ...] = (

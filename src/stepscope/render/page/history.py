@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from stepscope.analysis.documents.report import Report
 from stepscope.analysis.findings.finding import Finding
-from stepscope.analysis.findings.kinds.compiling import Recompiling
 from stepscope.analysis.findings.kinds.slowdown import SlowdownEvidence
+from stepscope.analysis.findings.kinds.stalls import Recompiling
 from stepscope.analysis.findings.kinds.uneven_steps import SlowSteps
 from stepscope.analysis.job.job import Job
 from stepscope.common.text import printable

@@ -30,7 +30,7 @@ _NO_CORES = Fix(
     "Cheaper loading",
 )
 
-_LEAST_FRACTION = 0.1
+_LEAST_PADDING = 0.1  # of the tokens
 _GROUPING_REMOVES = 0.9  # of the padding
 _LEAST_STEPS, _LEAST_SLOPE_ERRORS = 10, 5  # for the steps to show what a token costs
 _LEAST_SPREAD = 0.05  # of their sizes
@@ -131,7 +131,7 @@ class Padding(Struct):
 
 def find_padding(job: Job) -> Iterator[Finding]:
     fraction = job.meter.padding_fraction if job.meter else None
-    if not fraction or fraction < _LEAST_FRACTION or job.iteration:  # a rollout cannot be sorted
+    if not fraction or fraction < _LEAST_PADDING or job.iteration:  # a rollout cannot be sorted
         return
     log = next(log for log in job.logs if log.steps["token_slots"].count())
     steps = timed_steps(log, "time_ns", "input_ns", "token_slots", "overhang_slots")
