@@ -3,36 +3,27 @@
 import functools
 import math
 import re
-from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from stepscope.common.errors import InputError
-from stepscope.common.records.watchdog_log import Frame
 from stepscope.readers import plain_pickle
+from stepscope.readers.limits import MOST_RANKS
 from stepscope.readers.source import Source
 from stepscope.trace.hang_schema import Call, Group, Ring
 
 _KEPT = 64  # calls that are over; they show which call usually follows which
 _KEYS = {"pg_config", "pg_status", "profiling_name", "record_id"}
 _JSON = re.compile(
-    rb"(?:\xef\xbb\xbf)?\s*\{\s*"
-    rb'"(comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|version)"'
+    rb'\s*\{\s*"(comm_lib_version|entries|nccl_comm_state|nccl_version|pg_config|version)"'
     rb'.{0,8000}?"(collective_seq_id|pg_config|pg_status)"',
     re.DOTALL,
 )
 _NAME = re.compile(r"(\w*):_*(\w*)(?: \d+(?:->|<-)(\d{1,7}))?")  # as in "nccl:send 0->1"
-_MOST_RANKS = 1 << 20
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
-
-class _Frame(msgspec.Struct):
-    filename: str
-    line: int
-    name: str
 
 
 class _Entry(msgspec.Struct):
@@ -77,7 +68,7 @@ def read(path: Path) -> Ring:
     source = Source(path)
     with plain_pickle.paused_collector():
         if _JSON.match(source.head()):
-            ring = from_json(b"".join(source).removeprefix(BOM_UTF8), str(path))
+            ring = from_json(b"".join(source), str(path))
         else:
             ring = _ring(plain_pickle.load(path), str(path))
     ring.rank = _rank(path, ring)
@@ -117,7 +108,7 @@ def _add_groups(ring: Ring, dump: _Dump) -> None:
 
 @functools.lru_cache(4096)  # every rank lists the same groups
 def _ranks(text: str) -> tuple[int, ...]:
-    return tuple(rank for rank in map(int, re.findall(r"\d{1,7}", text)) if rank < _MOST_RANKS)
+    return tuple(rank for rank in map(int, re.findall(r"\d{1,7}", text)) if rank < MOST_RANKS)
 
 
 def _add_calls(ring: Ring, dump: _Dump) -> None:
@@ -169,8 +160,7 @@ def _call(entry: _Entry, status: _Status | None) -> Call:
         return call._replace(state="completed")
     if entry.retired:
         return call._replace(state="retired")
-    frames = msgspec.convert(entry.frames, list[_Frame])
-    return call._replace(frames=tuple(Frame(f.filename, f.line, f.name) for f in frames))
+    return call._replace(frames=plain_pickle.frames_of(entry.frames))
 
 
 def _elements(sizes: object) -> int:
@@ -192,7 +182,7 @@ def _rank(path: Path, ring: Ring) -> int:
     name = re.sub(r"\.bz2$", "", path.name)
     numbers = re.findall(r"rank\D?(\d{1,7})", name, re.IGNORECASE) + re.findall(r"\d+", name)[::-1]
     for rank in map(int, numbers):
-        if rank < _MOST_RANKS and all(rank in ranks for ranks in ring.members.values()):
+        if rank < MOST_RANKS and all(rank in ranks for ranks in ring.members.values()):
             return rank
     raise InputError(
         f"{path}: a Flight Recorder dump has its rank only in its file's name; "

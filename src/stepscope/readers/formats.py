@@ -41,13 +41,9 @@ def detect(path: Path) -> str:
     """METER_LOG, SNAPSHOT or a key of HANG_READERS or TRACE_READERS."""
     source = Source(path)
     head = source.head()
-    if meter_log.recognises(head):
-        return METER_LOG
-    for name, reader in HANG_READERS.items():
+    for name, reader in {METER_LOG: meter_log, **HANG_READERS, SNAPSHOT: snapshot}.items():
         if reader.recognises(head):
             return name
-    if snapshot.recognises(head):
-        return SNAPSHOT
     for name, reader in TRACE_READERS.items():
         if reader.recognises(path, head):
             return name

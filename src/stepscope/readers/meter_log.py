@@ -1,6 +1,7 @@
 """Reads one rank's meter log, which common/records/meter_log.py defines."""
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import reduce
 from itertools import chain
 from operator import attrgetter, iadd
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -41,7 +42,6 @@ from stepscope.trace.meter_schema import (
     MeterLog,
 )
 
-_BOM = b"\xef\xbb\xbf"
 _KEY = meter_log.VERSION_KEY.encode()
 _OPENING = re.compile(rb'^\s*\{[^\n\[]{0,4000}?"%b"\s*:\s*(\d{1,9})' % _KEY, re.MULTILINE)
 _STEPS_A_PIECE = 1 << 15  # held as Python objects before they become columns
@@ -53,18 +53,14 @@ _MOST_ATTEMPTS = 5000
 _TAIL_BYTES = 128 << 10
 
 
-class _AnyLine(msgspec.Struct):
-    kind: str
-
-
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _DECODER = msgspec.json.Decoder(Line)
-_KINDS = [(get_origin(line) or line).__struct_config__.tag for line in get_args(Line)]
+_LATER_KIND = re.compile(r"Invalid value .* - at `\$\.kind`")  # how msgspec refuses one
 _COLUMNS = [name for name in STEPS if name in StepsLine.__struct_fields__ and name != "attempt"]
 
 
 def recognises(head: bytes) -> bool:
-    return bool(_OPENING.search(head[:_OPENING_BYTES].removeprefix(_BOM)))
+    return bool(_OPENING.search(head[:_OPENING_BYTES]))
 
 
 def read(path: Path, progress: Progress | None = None) -> MeterLog:
@@ -124,7 +120,7 @@ class Tail:
         self._offset += len(whole + newline)
         lines = []
         for text in whole.split(b"\n"):
-            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            with suppress(*_UNDECODABLE):
                 lines.append(_DECODER.decode(text))
         return lines
 
@@ -169,13 +165,16 @@ class _LogBuilder:
             self._end_piece()
 
     def _decode(self, text: bytes) -> Line | None:
-        text = text.removeprefix(_BOM).strip()
-        if _KEY in text:
-            self._check_version(text)
+        text = text.removeprefix(BOM_UTF8).strip()
+        if _KEY in text and (found := _OPENING.search(text)) and int(found[1]) > meter_log.VERSION:
+            raise InputError(
+                f"{self._path}: is a version {int(found[1])} meter log, and this stepscope reads "
+                f"up to version {meter_log.VERSION}; upgrade stepscope"
+            )
         try:
             line: Line | None = _DECODER.decode(text) if text else None
-        except _UNDECODABLE:
-            self._damaged += not _is_of_a_later_kind(text)
+        except _UNDECODABLE as error:
+            self._damaged += not _LATER_KIND.fullmatch(str(error))
             if self._damaged > _MOST_DAMAGED:
                 problem = f"has over {_MOST_DAMAGED:,} damaged lines; copy it again"
                 raise InputError(f"{self._path}: {problem}") from None
@@ -201,14 +200,6 @@ class _LogBuilder:
             self._add_to(attempt, line)
         else:
             self._damaged += 1
-
-    def _check_version(self, text: bytes) -> None:
-        found = _OPENING.search(text)
-        if found and int(found[1]) > meter_log.VERSION:
-            raise InputError(
-                f"{self._path}: is a version {int(found[1])} meter log, and this stepscope reads "
-                f"up to version {meter_log.VERSION}; upgrade stepscope"
-            )
 
     def _add_to(self, attempt: LoggedAttempt, line: Line) -> None:
         meter_log.mask_text(line, self._mask)
@@ -312,10 +303,3 @@ def _piece(lines: list[StepsLine]) -> pl.DataFrame | None:
         kind = STEPS.get(name, pl.Int64() if name.startswith(REGION) else pl.Float64())
         series.append(pl.Series(name, values, kind))
     return pl.DataFrame(series)
-
-
-def _is_of_a_later_kind(text: bytes) -> bool:
-    try:
-        return msgspec.json.decode(text, type=_AnyLine).kind not in _KINDS
-    except _UNDECODABLE:
-        return False

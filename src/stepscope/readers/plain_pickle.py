@@ -13,7 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
+
 from stepscope.common.errors import InputError
+from stepscope.common.records.watchdog_log import Frame
 from stepscope.readers.source import BLOCK_BYTES, Progress, Source
 
 _OPENING_OPCODES = 96
@@ -55,6 +58,19 @@ def load(path: Path, progress: Progress | None = None) -> Any:
     except Exception:  # noqa: BLE001 - pickle documents no closed list of errors for bad data
         cause = source.damage or "the pickle is cut short or damaged"
     raise InputError(f"{path}: {cause}")
+
+
+class _TorchFrame(msgspec.Struct, gc=False):
+    filename: str
+    line: int
+    name: str
+
+
+def frames_of(stack: object) -> tuple[Frame, ...]:
+    """Checks a stack as torch writes it, a dictionary for each frame."""
+    return tuple(
+        Frame(f.filename, f.line, f.name) for f in msgspec.convert(stack, list[_TorchFrame])
+    )
 
 
 @contextmanager

@@ -12,9 +12,7 @@ from msgspec import Meta, Struct
 from stepscope.common.errors import InputError
 from stepscope.common.records import snapshot_notes
 from stepscope.common.records.snapshot_notes import FailedRequest, SnapshotNotes
-from stepscope.common.records.watchdog_log import Frame
 from stepscope.readers import plain_pickle
-from stepscope.readers.source import Progress
 from stepscope.trace.snapshot_schema import BLOCKS, EVENTS, Snapshot, Stack
 
 _FIRST_KEYS = {"segments", "device_traces", "allocator_settings", "external_annotations", "device"}
@@ -94,11 +92,11 @@ def recognises(head: bytes) -> bool:
     return opens_as_one and not _TELLING_KEYS.isdisjoint(strings)
 
 
-def read(path: Path, progress: Progress | None = None) -> list[Snapshot]:
+def read(path: Path) -> list[Snapshot]:
     """One for each device that the process used."""
     with plain_pickle.paused_collector():
         try:
-            snapshots = _of_devices(path, _parse(plain_pickle.load(path, progress)))
+            snapshots = _of_devices(path, _load(path))
         except (msgspec.ValidationError, RecursionError) as error:
             raise InputError(f"{path}: not a memory snapshot as torch writes it: {error}") from None
     if not snapshots:
@@ -106,7 +104,8 @@ def read(path: Path, progress: Progress | None = None) -> list[Snapshot]:
     return snapshots
 
 
-def _parse(content: object) -> _File:
+def _load(path: Path) -> _File:
+    content = plain_pickle.load(path)
     # `torch.cuda.memory_snapshot()` gives the segments alone.
     return msgspec.convert({"segments": content} if isinstance(content, list) else content, _File)
 
@@ -249,21 +248,15 @@ class _Stacks:
         return number
 
 
-class _RawFrame(Struct, gc=False):
-    filename: str
-    line: int
-    name: str
-
-
 def _stack(frames: object) -> Stack:
     python, operator, node, in_backward = [], None, None, False
-    for frame in msgspec.convert(frames, list[_RawFrame]):
-        if _PYTHON_FILE.search(frame.filename):
-            python.append(Frame(frame.filename.replace("\\", "/"), frame.line, frame.name))
-        elif frame.name.startswith("torch::autograd::Engine::"):
+    for frame in plain_pickle.frames_of(frames):
+        if _PYTHON_FILE.search(frame.file):
+            python.append(frame._replace(file=frame.file.replace("\\", "/")))
+        elif frame.function.startswith("torch::autograd::Engine::"):
             in_backward = True
-        elif not python and (found := _OPERATOR.match(frame.name)):
+        elif not python and (found := _OPERATOR.match(frame.function)):
             operator = f"aten::{found[1]}"  # the outermost is the call that the program made
-        elif found := _BACKWARD_NODE.match(frame.name):
+        elif found := _BACKWARD_NODE.match(frame.function):
             node = found[1]
     return Stack(tuple(python), node or operator, in_backward)

@@ -1,6 +1,7 @@
 """A file's bytes, plain or compressed, told by content."""
 
 import os
+from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -54,7 +55,10 @@ def unpacked_size(path: Path) -> int:
 
 
 class Source:
-    """Iterates over a file's unpacked blocks. Afterwards `damage` says why they ended early."""
+    """Iterates over a file's unpacked blocks, less a byte-order mark.
+
+    Afterwards `damage` says why they ended early.
+    """
 
     def __init__(self, path: Path, progress: Progress | None = None) -> None:
         self.path = path
@@ -69,12 +73,12 @@ class Source:
     def blocks(self, size: int) -> Iterator[bytes]:
         total = reported = 0
         for block, position in self._blocks(0, size):
-            total += len(block)
+            is_first, total = not total, total + len(block)
             self._check_size(total, position)
             if self._progress:
                 self._progress(position - reported)
             reported = position
-            yield block
+            yield block.removeprefix(BOM_UTF8) if is_first else block
         if self.damage:  # a read that fails loses what it had unpacked, so repeat it in crumbs
             yield b"".join(crumb for crumb, _ in self._blocks(total, _CRUMB_BYTES))
 

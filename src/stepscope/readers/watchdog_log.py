@@ -63,7 +63,7 @@ def recognises(head: bytes) -> bool:
 
 
 def read(path: Path) -> WatchdogLog:
-    content = b"".join(Source(path))
+    content = b"".join(Source(path)).replace(b"\r\n", b"\n")
     opening = _OPENING.match(content)
     if opening and int(opening[1]) > watchdog_log.VERSION:
         raise InputError(f"{path}: is a later stepscope's watchdog log; upgrade stepscope")
@@ -74,8 +74,11 @@ def read(path: Path) -> WatchdogLog:
             if isinstance(record, Progress):
                 progress = record
             elif isinstance(record, Watching):
-                header = record
-                log = _introduced(log, header, str(path))
+                header, at_ns = record, record.at_ns
+                log = log or WatchdogLog(
+                    str(path), header.rank, None, header.host, header.pid, at_ns, at_ns
+                )
+                log.world_size = header.world_size
             elif log and header:
                 _add(log, header, record or piece.decode(errors="replace"))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InputError):
@@ -106,14 +109,6 @@ def is_running(path: Path, host: str) -> bool | None:
     except OSError:
         return None
     return False if host == socket.gethostname() else None
-
-
-def _introduced(log: WatchdogLog | None, header: Watching, source: str) -> WatchdogLog:
-    log = log or WatchdogLog(
-        source, header.rank, None, header.host, header.pid, header.at_ns, header.at_ns
-    )
-    log.world_size = header.world_size
-    return log
 
 
 def _add(log: WatchdogLog, header: Watching, record: watchdog_log.Record | str) -> None:

@@ -1,6 +1,5 @@
 """Follows a run's folder while its job runs. Each look reads only what is new."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,13 +11,13 @@ from stepscope.analysis.model.runs.attempts import find_attempts
 from stepscope.common.errors import InputError
 from stepscope.readers import meter_log
 from stepscope.readers.watchdog_log import Watchdogs
+from stepscope.store.hangs import other_launches
 from stepscope.trace.meter_schema import MeterLog
 
 MOST_STEPS = 2_000_000  # held in memory, over all ranks
 _FEWEST_STEPS = 2000  # of each rank
 _IDLE_TIMES = 4  # as long as a look took: a login node is shared
 _LOGS = "meter_rank_*.jsonl"
-_RESTARTED = re.compile(r"(.+)-restart(\d+)")
 
 
 class RunFollower:
@@ -69,22 +68,6 @@ def _run_in(folder: Path) -> Path:
         return folder
     inside = [path for pattern in (_LOGS, "run.json") for path in folder.glob(f"*/{pattern}")]
     return max(inside, key=lambda path: path.stat().st_mtime).parent if inside else folder
-
-
-def other_launches(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The folders of the job's earlier and later launches, in order.
-
-    After a restart by Slurm or torchrun, `stepscope run` writes to DIR-restartN.
-    """
-    folder = folder.resolve()
-    found = _RESTARTED.fullmatch(folder.name)
-    first, own = (found[1], int(found[2])) if found else (folder.name, 0)
-    launches = {0: folder.parent / first}
-    for path in folder.parent.glob("*-restart*"):
-        if (found := _RESTARTED.fullmatch(path.name)) and found[1] == first and path.is_dir():
-            launches[int(found[2])] = path
-    ordered = sorted(launches.items())
-    return [path for n, path in ordered if n < own], [path for n, path in ordered if n > own]
 
 
 def _refuse(folder: Path) -> None:

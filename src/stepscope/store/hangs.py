@@ -1,5 +1,6 @@
 """Reads what hangs and crashes leave, and works out how the run stands."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -16,11 +17,12 @@ from stepscope.common.errors import InputError, Notice
 from stepscope.readers import formats, meter_log
 from stepscope.readers.source import Progress
 from stepscope.readers.watchdog_log import Watchdogs
-from stepscope.store.following import other_launches
 from stepscope.store.inputs import Input, InputFiles
 from stepscope.store.workers import pool_for
 from stepscope.trace.hang_schema import Ring, WatchdogLog
 from stepscope.trace.meter_schema import MeterLog
+
+_RESTARTED = re.compile(r"(.+)-restart(\d+)")
 
 
 class _Manifest(msgspec.Struct):
@@ -62,6 +64,22 @@ def read_state(
         message = f"the job was restarted, and went on in {later.name}; report on that folder"
         run_state.notices.append(Notice("restarted", None, 1, message))
     return run_state
+
+
+def other_launches(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The folders of the job's earlier and later launches, in order.
+
+    After a restart by Slurm or torchrun, `stepscope run` writes to DIR-restartN.
+    """
+    folder = folder.resolve()
+    found = _RESTARTED.fullmatch(folder.name)
+    first, own = (found[1], int(found[2])) if found else (folder.name, 0)
+    launches = {0: folder.parent / first}
+    for path in folder.parent.glob("*-restart*"):
+        if (found := _RESTARTED.fullmatch(path.name)) and found[1] == first and path.is_dir():
+            launches[int(found[2])] = path
+    ordered = sorted(launches.items())
+    return [path for n, path in ordered if n < own], [path for n, path in ordered if n > own]
 
 
 def _launch_ends(folders: set[Path]) -> Iterator[int]:

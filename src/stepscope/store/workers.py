@@ -33,9 +33,9 @@ def worker_count(unpacked_sizes: Sequence[int], cores: int, budget_bytes: int) -
 
 def memory_budget() -> int:
     """Half of the machine's memory, or of the container's."""
-    limits = [8 << 30]
-    if hasattr(os, "sysconf"):
-        limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
     for path in map(Path, _CGROUP_LIMITS):
         if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
             limits.append(int(text))

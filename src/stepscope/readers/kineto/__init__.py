@@ -8,7 +8,7 @@ from stepscope.readers.kineto.traces import traces_of
 from stepscope.readers.source import Progress, Source
 from stepscope.trace.schema import Trace
 
-_OPENING = re.compile(rb'(?:%s)?\s*(?:\{\s*"|\[\s*\{\s*")' % stream.BOM)
+_OPENING = re.compile(rb'\s*(?:\{\s*"|\[\s*\{\s*")')
 # Of all Perfetto traces, torch's begin by setting two clocks to the first packet's own time.
 _TORCHS_FIRST_PACKET = re.compile(
     rb"\n.{1,4}@([\x80-\xff]{0,9}[\0-\x7f])P\x012.{1,4}\n.{1,4}\x08\x06\x10\1\n.{1,4}\x08\x01\x10\1",

@@ -1,6 +1,7 @@
 """Parses a Chrome trace of any size and layout, a batch of events at a time."""
 
 import re
+from codecs import BOM_UTF8 as BOM
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -23,7 +24,6 @@ from stepscope.readers.source import BLOCK_BYTES, Source
 MAX_EVENT_BYTES = 64 << 20  # also of what stands before and after the events
 _MOST_REPAIR_BYTES = 1 << 15  # that a repair may read past the event's likely end
 _MOST_SKIPPED = 100  # and one more for each thousand events that were read
-BOM = b"\xef\xbb\xbf"
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_ARRAY = re.compile(rb"\s*+(?:%s)?\s*+\[" % BOM)
