@@ -60,7 +60,7 @@ _COLUMNS = [name for name in STEPS if name in StepsLine.__struct_fields__ and na
 
 
 def recognises(head: bytes) -> bool:
-    return bool(_OPENING.search(head[:_OPENING_BYTES]))
+    return bool(_OPENING.search(head[:_OPENING_BYTES].removeprefix(BOM_UTF8)))
 
 
 def read(path: Path, progress: Progress | None = None) -> MeterLog:

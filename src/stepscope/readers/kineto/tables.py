@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from stepscope.readers.kineto.events import NO_NUMBER, Coded
+from stepscope.readers.kineto.events import NO_NUMBER, Coded, Values
 from stepscope.readers.kineto.groups import BEGUN, Grouped
 from stepscope.trace.columns import ints
 from stepscope.trace.intervals import NEVER, Ints
@@ -42,7 +42,7 @@ class _PendingGroup:
             lambda: defaultdict(itertools.count(1).__next__, {None: 0})
         )
 
-    def coded(self, name: str, values: list[Any] | Coded) -> NDArray[Any]:
+    def coded(self, name: str, values: Values) -> NDArray[Any]:
         listed = values.distinct if isinstance(values, Coded) else values
         codes = np.fromiter(map(self.codes[name].__getitem__, listed), np.uint32, len(listed))
         return codes.take(values.codes) if isinstance(values, Coded) else codes

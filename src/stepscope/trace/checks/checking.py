@@ -7,8 +7,7 @@ from stepscope.common.errors import Notice
 from stepscope.common.text import plural
 from stepscope.trace import vocabulary
 from stepscope.trace.checks import launches
-from stepscope.trace.checks.clocks import align_clocks
-from stepscope.trace.checks.durations import absurd_host_events, absurd_work
+from stepscope.trace.checks.times import absurd_host_events, absurd_work, align_clocks
 from stepscope.trace.columns import in_categories, ints, named
 from stepscope.trace.intervals import NEVER
 from stepscope.trace.links import launch_times, link
