@@ -6,15 +6,14 @@ import numpy as np
 import polars as pl
 from msgspec import Struct
 
-from stepscope.analysis.rank.operators import NO_OPERATOR
+from stepscope.analysis.rank.job_setup import IS_XLA
+from stepscope.analysis.rank.operators import NO_OPERATOR, own_times
 from stepscope.analysis.rank.regions import UNCOVERED
-from stepscope.trace.columns import follow, ints, of_kind, rewrite, take
+from stepscope.trace.columns import ints, of_kind, rewrite, take
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.kernels.names import short_name
 from stepscope.trace.links import launching_operators
-from stepscope.trace.nesting import innermost, own_share
 from stepscope.trace.rank_trace import RankTrace
-from stepscope.trace.schema import RUNTIME_WORK
 
 
 class WorkChange(Struct):
@@ -32,29 +31,25 @@ def sum_up(trace: RankTrace) -> pl.DataFrame:
     host, device = trace.host, trace.device
     in_steps = trace.counted_work
     lengths = ints(device, "end") - ints(device, "start")
+    launchers = launching_operators(trace)
     # XLA renumbers its operators in each compilation, but the program's names for them last.
     # Its launches lie in the runtime's own events, which tell nothing.
-    is_xla = ~pl.col("category").is_in(RUNTIME_WORK)
-    launchers = launching_operators(trace)
-    operators = device.select(
-        pl.coalesce(
-            "framework_name",
-            pl.when(is_xla).then("category"),
-            take(host["name"], launchers),
-        ).fill_null(NO_OPERATOR)
-    ).to_series()
+    launcher = take(host["name"], launchers)
+    names = pl.coalesce("framework_name", pl.when(IS_XLA).then("category"), launcher)
+    operators, is_xla = device.select(names.fill_null(NO_OPERATOR), is_xla=IS_XLA.fill_null(False))
     # One call of an operator may launch several kernels.
-    has_own_name = device.select(pl.col("framework_name").is_not_null() | is_xla.fill_null(False))
-    is_own_call = has_own_name.to_series().to_numpy() | (launchers < 0)
-    calls = np.where(is_own_call, -1 - np.arange(len(device)), launchers)
+    calls = np.where(is_xla.to_numpy() | (launchers < 0), -1 - np.arange(len(device)), launchers)
     # A loader launches nothing, so its time shows only on the host.
     called = of_kind(host, "operator") | trace.input_rows
     called &= trace.steps.on_host.holds(ints(host, "start"))
+    # An operator's time includes its launches and syncs, but no operator or range inside it.
+    on_host = trace.steps.on_host.time_within(ints(host, "start"), ints(host, "end"))
+    own = own_times(host, of_kind(host, "operator", "range"), on_host)
     return pl.concat(
         [
             _sums("kernels", rewrite(device["name"], short_name), lengths, in_steps),
             _sums("operators", operators, lengths, in_steps, calls),
-            _sums("host_operators", host["name"], _own_host_times(trace), called),
+            _sums("host_operators", host["name"], own, called),
         ]
     )
 
@@ -107,12 +102,3 @@ def _sums(
     rows = pl.DataFrame({"name": names, "ns": lengths, "calls": calls}).filter(chosen)
     sums = rows.group_by("name").agg(pl.sum("ns"), pl.col("calls").n_unique().cast(pl.Int64))
     return sums.with_columns(pl.col("name").cast(pl.String), listing=pl.lit(listing))
-
-
-def _own_host_times(trace: RankTrace) -> Ints:
-    """An operator's time includes its launches and syncs, but no operator or range inside it."""
-    host = trace.host
-    parents, counts = ints(host, "parent"), of_kind(host, "operator", "range")
-    enclosing = np.where(counts, follow(innermost(parents, counts), parents), -1)
-    lengths = trace.steps.on_host.time_within(ints(host, "start"), ints(host, "end"))
-    return own_share(enclosing, lengths)

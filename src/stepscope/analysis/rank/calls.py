@@ -1,20 +1,19 @@
 """A capture's calls of operators whose cost is known, timed and added up by shape."""
 
-from dataclasses import replace
+import re
 
 import numpy as np
 import polars as pl
 
 from stepscope.analysis.rank.costs import (
-    ALIGNED_KERNEL,
     ITEM_BYTES,
     MEMORY_FAMILIES,
     OLD_GRADIENT,
     Cost,
     Inputs,
     arithmetic,
+    costs_of,
     formula_of,
-    result_shapes,
 )
 from stepscope.common import peaks
 from stepscope.trace import vocabulary
@@ -58,15 +57,21 @@ _NO_CALLS = pl.DataFrame(schema=PART)
 _MOST_ROWS = 500
 _ALIGNMENT_BYTES = 16
 _SIGNATURE = ["name", "shapes", "dtypes", "arguments", "gradients"]
+_TIMES = (
+    pl.sum("ns", "shared_ns"),
+    pl.len().alias("count"),
+    pl.col("ns").filter("in_steps").sum().alias("step_ns"),
+)
+# An odd size does no harm on an axis that is not contiguous, and then these are chosen.
+_ALIGNED_KERNEL = re.compile(r"align(8|16)|ldg8|nvjet|sm(9|1\d)\d_xmma")
+_Costs = list[tuple[Inputs, Cost | None]]
 
 
 def roofline_parts(trace: RankTrace) -> pl.DataFrame:
-    has_shapes = trace.host["shapes"].null_count() < len(trace.host)
-    compute_ns: int | None
-    if trace.device["flops"].null_count() < len(trace.device):
-        rows, compute_ns = _xla_operators(trace)
-    elif has_shapes and len((found := find_calls(trace.host))[0]):
-        rows, compute_ns = _torch_operators(trace, *found)
+    if trace.device["flops"].count():
+        rows = _xla_operators(trace)
+    elif trace.host["shapes"].count() and len((found := find_calls(trace.host))[0]):
+        rows = _torch_operators(trace, *found)
     else:
         return _NO_CALLS
     identity = trace.identity
@@ -76,7 +81,7 @@ def roofline_parts(trace: RankTrace) -> pl.DataFrame:
         "bandwidth": identity.peak_bytes_per_s or peaks.peak_bytes_per_s(identity.device),
         "has_markers": trace.steps.marker is not None,
         "steps": len(trace.steps.counted),
-        "compute_ns": compute_ns,
+        "compute_ns": _compute_ns(trace),
     }
     return _bounded(add_up(conform(rows, {**KEYS, **AMOUNTS}), list(KEYS))).with_columns(
         pl.lit(figures[name], dtype).alias(name) for name, dtype in _CAPTURE.items()
@@ -103,11 +108,15 @@ def _bounded(rows: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([rows.head(_MOST_ROWS), pooled], how="diagonal")
 
 
-def _compute_work(trace: RankTrace) -> tuple[Ints, Mask]:
-    """Returns each piece of device work's compute time, and whether a counted step has it."""
-    device = trace.device
-    starts = ints(device, "start")
-    return (ints(device, "end") - starts) * of_kind(device, "compute"), trace.counted_work
+def _compute_ns(trace: RankTrace) -> int | None:
+    if len(trace.device):
+        return int(_compute_times(trace.device)[trace.counted_work].sum())
+    parts = trace.breakdown.parts
+    return None if parts is None else (parts["compute"] & trace.steps.on_device).total
+
+
+def _compute_times(device: pl.DataFrame) -> Ints:
+    return (ints(device, "end") - ints(device, "start")) * of_kind(device, "compute")
 
 
 def _shared_time(device: pl.DataFrame) -> Ints:
@@ -117,100 +126,64 @@ def _shared_time(device: pl.DataFrame) -> Ints:
     return crowded.time_within(starts, ends)
 
 
-def _xla_operators(trace: RankTrace) -> tuple[pl.DataFrame, int]:
-    times, in_steps = _compute_work(trace)
-    work = trace.device.select("name", "flops", "bytes", family="category").with_columns(
-        ns=times, in_steps=in_steps, shared_ns=_shared_time(trace.device)
+def _xla_operators(trace: RankTrace) -> pl.DataFrame:
+    device, flops = trace.device, pl.col("flops").cast(pl.Float64)
+    work = device.select("name", "flops", "bytes", family="category").with_columns(
+        ns=_compute_times(device), in_steps=trace.counted_work, shared_ns=_shared_time(device)
     )
-    flops = pl.col("flops").cast(pl.Float64)
-    rows = (
-        work.filter(pl.col("ns") > 0, (flops > 0) | ((flops == 0) & (pl.col("bytes") > 0)))
-        .group_by("name", "family")
-        .agg(
-            pl.col("ns", "shared_ns").sum(),
-            count=pl.len(),
-            flops=flops.sum(),
-            bytes=pl.col("bytes").cast(pl.Float64).sum().replace(0, None),
-            step_flops=flops.filter("in_steps").sum(),
-            step_ns=pl.col("ns").filter("in_steps").sum(),
-        )
+    work = work.filter(pl.col("ns") > 0, (flops > 0) | ((flops == 0) & (pl.col("bytes") > 0)))
+    return work.group_by("name", "family").agg(
+        *_TIMES,
+        flops=flops.sum(),
+        bytes=pl.col("bytes").cast(pl.Float64).sum().replace(0, None),
+        step_flops=flops.filter("in_steps").sum(),
     )
-    return rows, int(times[in_steps].sum())
 
 
-def _torch_operators(
-    trace: RankTrace,
-    rows: Ints,
-    signatures: Ints,
-    costs: list[tuple[Inputs, Cost | None]],
-) -> tuple[pl.DataFrame, int | None]:
-    calls = trace.host.select("name", "start", "end", "thread")[rows].with_columns(
-        signature=signatures, in_steps=trace.steps.on_host.holds(ints(trace.host, "start")[rows])
-    )
-    compute_ns: int | None
+def _torch_operators(trace: RankTrace, rows: Ints, signatures: Ints, costs: _Costs) -> pl.DataFrame:
+    starts, ends, threads = (ints(trace.host, name)[rows] for name in ("start", "end", "thread"))
+    calls = trace.host.select("name")[rows].with_columns(signature=signatures)
+    in_steps = trace.steps.on_host.holds(starts)
     if len(trace.device):
-        calls, compute_ns = _timed_on_device(trace, calls, rows)
-    else:
-        calls, compute_ns = _timed_on_host(trace, calls)
-    totals = calls.group_by("name", "signature", "kernel_dtype", "is_aligned").agg(
-        pl.col("ns", "shared_ns").sum(),
-        count=pl.len(),
-        step_count=pl.col("in_steps").sum(),
-        step_ns=pl.col("ns").filter("in_steps").sum(),
-    )
+        calls = calls.with_columns(**_kernels_by_call(trace, rows), in_steps=in_steps)
+        calls = calls.filter(pl.col("ns") > 0)
+    else:  # the training thread stands in for the device, so other threads are no part of a step
+        in_steps &= threads == trace.steps.thread
+        calls = calls.with_columns(
+            ns=ends - starts, shared_ns=0, kernel_dtype=0, is_aligned=False, in_steps=in_steps
+        )
+    groups = calls.group_by("name", "signature", "kernel_dtype", "is_aligned")
+    totals = groups.agg(*_TIMES, step_count=pl.sum("in_steps"))
     if trace.device_lost:
         totals = totals.with_columns(ns=None, step_ns=None)
     described = [_described(row, *costs[row["signature"]]) for row in totals.iter_rows(named=True)]
-    return pl.DataFrame(described, schema={**KEYS, **AMOUNTS}), compute_ns
+    return pl.DataFrame(described, schema={**KEYS, **AMOUNTS})
 
 
-def _timed_on_device(trace: RankTrace, calls: pl.DataFrame, rows: Ints) -> tuple[pl.DataFrame, int]:
+def _kernels_by_call(trace: RankTrace, rows: Ints) -> dict[str, Ints | Mask]:
+    """Returns columns that describe the kernels of the calls in these host rows."""
     host, device = trace.host, trace.device
     call_of_row = np.full(len(host), -1)
     call_of_row[rows] = np.arange(len(rows))
     near = np.flatnonzero((call_of_row >= 0) | of_kind(host, "api"))
     numbers = call_of_row[near]
     call_of_row[near] = follow(numbers, innermost(parents_among(host, near), numbers >= 0))
-    owners = follow(call_of_row, ints(device, "launch"))
-    times, in_steps = _compute_work(trace)
-    work = device.select("name").with_columns(owner=owners, ns=times, shared=_shared_time(device))
-    work = work.filter((owners >= 0) & (times > 0))
-    # A call with a kernel that ran after the capture ended would look too fast.
+    owners, times = follow(call_of_row, ints(device, "launch")), _compute_times(device)
+    is_owned = (owners >= 0) & (times > 0)
+    owners, times, work = owners[is_owned], times[is_owned], device.select("name").filter(is_owned)
+    # A call with a kernel that ran after the capture ended would look too fast, so it gets no time.
     inside = host.select("name", "correlation")[near]
     answered = inside["correlation"].is_in(device["correlation"].implode()).fill_null(True)
     unanswered = near[named(inside, vocabulary.KERNEL_LAUNCH) & ~answered.to_numpy()]
     is_whole = ~np.isin(np.arange(len(rows)), call_of_row[unanswered])
-    calls = calls.hstack(_kernels_by_call(work, len(rows)))
-    return calls.filter(pl.Series(is_whole), pl.col("ns") > 0), int(times[in_steps].sum())
-
-
-def _kernels_by_call(work: pl.DataFrame, call_count: int) -> pl.DataFrame:
-    owners, times = ints(work, "owner"), ints(work, "ns")
-    dtypes = np.zeros(call_count, np.int64)
+    dtypes = np.zeros(len(rows), np.int64)
     np.maximum.at(dtypes, owners, kernel_dtypes(work["name"]).astype(np.int64))
-    return pl.DataFrame(
-        {
-            "ns": sum_into(owners, times, call_count),
-            "shared_ns": sum_into(owners, ints(work, "shared"), call_count),
-            "kernel_dtype": dtypes,
-            "is_aligned": sum_into(owners, times * named(work, ALIGNED_KERNEL), call_count) > 0,
-        }
-    )
-
-
-def _timed_on_host(trace: RankTrace, calls: pl.DataFrame) -> tuple[pl.DataFrame, int | None]:
-    calls = calls.with_columns(
-        ns=pl.col("end") - pl.col("start"),
-        shared_ns=0,
-        kernel_dtype=0,
-        is_aligned=False,
-    )
-    parts = trace.breakdown.parts
-    if parts is None:
-        return calls, None
-    # The training thread stands in for the device, so other threads are no part of a step.
-    in_steps = pl.col("in_steps") & (pl.col("thread") == trace.steps.thread)
-    return calls.with_columns(in_steps=in_steps), (parts["compute"] & trace.steps.on_device).total
+    return {
+        "ns": sum_into(owners, times, len(rows)) * is_whole,
+        "shared_ns": sum_into(owners, _shared_time(device)[is_owned], len(rows)),
+        "kernel_dtype": dtypes,
+        "is_aligned": sum_into(owners, times * named(work, _ALIGNED_KERNEL), len(rows)) > 0,
+    }
 
 
 def _described(row: Row, inputs: Inputs, cost: Cost | None) -> Row:
@@ -235,7 +208,7 @@ def _described(row: Row, inputs: Inputs, cost: Cost | None) -> Row:
     }
 
 
-def find_calls(host: pl.DataFrame) -> tuple[Ints, Ints, list[tuple[Inputs, Cost | None]]]:
+def find_calls(host: pl.DataFrame) -> tuple[Ints, Ints, _Costs]:
     """The calls' rows in `host`, each one's index into the costs, and the costs."""
     listed = per_name(host["name"], lambda n: bool(formula_of(n) or OLD_GRADIENT.search(n)), bool)
     rows = np.flatnonzero(
@@ -250,7 +223,7 @@ def find_calls(host: pl.DataFrame) -> tuple[Ints, Ints, list[tuple[Inputs, Cost 
     numbered = calls.join(
         distinct.with_row_index(), on=_SIGNATURE, nulls_equal=True, maintain_order="left"
     )
-    signatures, costs = ints(numbered, "index"), _costs(distinct)
+    signatures, costs = ints(numbered, "index"), costs_of(distinct.iter_rows())
     known = np.array([cost is not None for _, cost in costs])[signatures]
     # Under autocast or DTensor an operator calls itself, and the inner call is the real one.
     names = calls["name"].to_physical().to_numpy().astype(np.int64)
@@ -263,14 +236,3 @@ def find_calls(host: pl.DataFrame) -> tuple[Ints, Ints, list[tuple[Inputs, Cost 
 def parents_among(host: pl.DataFrame, rows: Ints) -> Ints:
     """How these rows alone nest, which is far quicker than a walk through every stack frame."""
     return find_parents(*(ints(host, column)[rows] for column in ("thread", "start", "end")))
-
-
-def _costs(distinct: pl.DataFrame) -> list[tuple[Inputs, Cost | None]]:
-    calls = [(name, Inputs.parse(*recorded)) for name, *recorded in distinct.iter_rows()]
-    results = result_shapes(calls)
-    costs = []
-    for name, inputs in calls:
-        result = results.get((inputs.shape(0), inputs.shape(1)), ()) if results else ()
-        formula = formula_of(name)
-        costs.append((inputs, formula(replace(inputs, result=result)) if formula else None))
-    return costs

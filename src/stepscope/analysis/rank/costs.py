@@ -6,7 +6,7 @@ leads to aten::addmm, may be recorded before autocast has changed their dtypes.
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 from math import prod
@@ -29,8 +29,6 @@ _DTYPES = {
     "c10::Half": "fp16",
     "signed char": "int8",
 }
-# An odd size does no harm on an axis that is not contiguous, and then these are chosen.
-ALIGNED_KERNEL = re.compile(r"align(8|16)|ldg8|nvjet|sm(9|1\d)\d_xmma")
 _MOST_AXES = 8
 _LARGEST_SIZE = 1 << 40
 
@@ -145,9 +143,8 @@ def _convolution(inputs: Inputs) -> Cost | None:
     axes, groups = len(source) - 2, inputs.numbers(8)
     # One number stands for all axes.
     settings = [(inputs.numbers(index) * axes)[:axes] for index in (3, 4, 5, 7)]
-    if not (all(settings) and transposed and groups) or len(weight) != len(source):
-        return None
-    if min(settings[0]) < 1:
+    is_recorded = all(settings) and transposed and groups
+    if not is_recorded or len(weight) != len(source) or min(settings[0]) < 1:
         return None
     result = [source[0], weight[1] * groups[0] if transposed[0] else weight[0]]
     for size, kernel, stride, padding, dilation, extra in zip(
@@ -237,23 +234,12 @@ def formula_of(name: str) -> Formula | None:
 
 
 def _table(*rows: tuple[Formula, Iterable[str]]) -> dict[str, Formula]:
-    return {
-        name if "::" in name else f"aten::{name}": formula
-        for formula, names in rows
-        for name in names
-    }
+    return {n if "::" in n else f"aten::{n}": formula for formula, names in rows for n in names}
 
 
-_FUSED = [
-    f"_scaled_dot_product_{kind}_attention{suffix}"
-    for kind, suffix in (
-        ("flash", ""),
-        ("flash", "_for_cpu"),
-        ("efficient", ""),
-        ("cudnn", ""),
-        ("fused", "_overrideable"),
-    )
-]
+_FUSED = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
+_FUSED += ["_scaled_dot_product_flash_attention_for_cpu"]
+_FUSED += ["_scaled_dot_product_fused_attention_overrideable"]
 _FLASH = ["_flash_attention", "_efficient_attention"]
 OLD_CONVOLUTIONS = ("aten::cudnn_convolution", "aten::miopen_convolution")
 
@@ -276,12 +262,19 @@ FORMULAS = _table(
 OLD_GRADIENT = re.compile(r"^aten::(cudnn|miopen)_convolution_backward_(input|weight)$")
 
 
-def result_shapes(calls: Iterable[tuple[str, Inputs]]) -> dict[tuple[Shape, Shape], Shape]:
-    """For a convolution's source and weight, its result, where backward calls agree on one."""
-    found: dict[tuple[Shape, Shape], Shape] = {}
+def costs_of(recorded: Iterable[tuple[Any, ...]]) -> list[tuple[Inputs, Cost | None]]:
+    """Takes each call as its name and the arguments of `Inputs.parse`."""
+    calls = [(name, Inputs.parse(*inputs)) for name, *inputs in recorded]
+    # For a convolution's source and weight, its result, where backward calls agree on one.
+    results: dict[tuple[Shape, Shape], Shape] = {}
     for name, inputs in calls:
         if name.endswith("convolution_backward"):
             source, result = (1, 0) if name == "aten::convolution_backward" else (0, 1)
             key, shape = (inputs.shape(source), inputs.shape(2)), inputs.shape(result)
-            found[key] = shape if found.get(key, shape) == shape else ()
-    return found
+            results[key] = shape if results.get(key, shape) == shape else ()
+    costs = []
+    for name, inputs in calls:
+        if name in OLD_CONVOLUTIONS:
+            inputs = replace(inputs, result=results.get((inputs.shape(0), inputs.shape(1)), ()))
+        costs.append((inputs, formula(inputs) if (formula := formula_of(name)) else None))
+    return costs

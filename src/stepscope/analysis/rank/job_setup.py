@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, fields
 from typing import Self
 
 import numpy as np
@@ -16,67 +16,64 @@ COMPILED_REGION = re.compile(
     r"^(Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph"
     r"|triton_((poi|red|per|tem)_|_\d|$))"
 )
+# Of a row of device work.
+IS_XLA = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
+_XLA_NAME = re.compile(r"^(PjitFunction|XlaModule|Thunk|TfrtTpu)|^(loop|input|gemm)_\w*fusion")
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
-_SIGNS = {
-    "compiled": COMPILED_REGION,
-    "graphs": re.compile(r"GraphLaunch"),
-    "ddp": re.compile(r"^DistributedDataParallel|^torch(\.|::)distributed.*reducer|DDP"),
-    "sharded": re.compile(r"FSDP|^FullyShardedDataParallel|[/\\](fsdp|zero)[/\\]"),
-    "fsdp2": re.compile(r"^FSDP::|[/\\]_fully_shard[/\\]"),
-    "fsdp1": re.compile(r"^FullyShardedDataParallel|fsdp[/\\](_runtime_utils|_flat_param)"),
-    "conv2d": re.compile(r"^aten::conv(_transpose)?2d$"),
-    "conv3d": re.compile(r"^aten::conv(_transpose)?3d$|convolveNd|conv_depthwise3d|vol2col"),
-    "fused_optimizer": re.compile(r"^aten::_fused_(adam|sgd|adagrad)|Fused(Adam|Sgd)"),
-    "dali": re.compile(r"^\[DALI\]"),
-    "operators": re.compile(r"^aten::"),
-    "serving": re.compile(
-        r"^(vllm|sglang|sgl_kernel)::|^execute_\w*(context|cached)_|^step\[[A-Z]"
-    ),
-    "generating": re.compile(r"transformers/generation/utils\.py"),
-    "stacks": re.compile(r"^<built-in |^nn\.Module: "),
-    "xla": re.compile(r"^(PjitFunction|XlaModule|Thunk|TfrtTpu)|^(loop|input|gemm)_\w*fusion"),
-    "loads_in_process": re.compile(r"^enumerate\(DataLoader\)#_SingleProcess"),
-    "loads_in_workers": re.compile(r"^enumerate\(DataLoader\)#_MultiProcessing"),
-    "trains": re.compile(r"(?i:backward|optimizer)|multi_tensor_apply|[dw]grad"),
-}
+
+
+def _sign(pattern: str | re.Pattern[str]) -> bool:
+    """Declares a field that is true if the pattern is found in the name of any event."""
+    return field(default=False, metadata={"sign": re.compile(pattern)})
 
 
 @dataclass(frozen=True)
 class Setup:
-    compiled: bool = False  # by torch.compile, at least in part
-    graphs: bool = False  # it replays CUDA graphs
-    ddp: bool = False
-    sharded: bool = False  # by FSDP or ZeRO
-    fsdp2: bool = False
-    fsdp1: bool = False
-    conv2d: bool = False
-    conv3d: bool = False
-    fused_optimizer: bool = False
-    dali: bool = False
-    operators: bool = False  # torch's were recorded, so a missing sign means something
-    accumulates: bool = False  # gradients, over several backward passes
-    serving: bool = False  # an inference server
-    generating: bool = False  # with transformers' generate()
-    stacks: bool = False  # every Python call was recorded
+    compiled: bool = _sign(COMPILED_REGION)  # by torch.compile, at least in part
+    graphs: bool = _sign(r"GraphLaunch")  # it replays CUDA graphs
+    ddp: bool = _sign(r"^DistributedDataParallel|^torch(\.|::)distributed.*reducer|DDP")
+    sharded: bool = _sign(r"FSDP|^FullyShardedDataParallel|[/\\](fsdp|zero)[/\\]")
+    fsdp2: bool = _sign(r"^FSDP::|[/\\]_fully_shard[/\\]")
+    fsdp1: bool = _sign(r"^FullyShardedDataParallel|fsdp[/\\](_runtime_utils|_flat_param)")
+    conv2d: bool = _sign(r"^aten::conv(_transpose)?2d$")
+    conv3d: bool = _sign(r"^aten::conv(_transpose)?3d$|convolveNd|conv_depthwise3d|vol2col")
+    fused_optimizer: bool = _sign(r"^aten::_fused_(adam|sgd|adagrad)|Fused(Adam|Sgd)")
+    dali: bool = _sign(r"^\[DALI\]")
+    operators: bool = _sign(r"^aten::")  # torch's were recorded, so a missing sign means something
+    serving: bool = _sign(r"^(vllm|sglang|sgl_kernel)::|^execute_\w*(context|cached)_|^step\[[A-Z]")
+    generating: bool = _sign(r"transformers/generation/utils\.py")
+    stacks: bool = _sign(r"^<built-in |^nn\.Module: ")  # every Python call was recorded
+    loads_in_process: bool = _sign(r"^enumerate\(DataLoader\)#_SingleProcess")
+    loads_in_workers: bool = _sign(r"^enumerate\(DataLoader\)#_MultiProcessing")
+    trains: bool = _sign(r"(?i:backward|optimizer)|multi_tensor_apply|[dw]grad")
     xla: bool = False
-    loads_in_process: bool = False  # through a DataLoader with no workers
-    loads_in_workers: bool = False
-    trains: bool = False
+    accumulates: bool = False  # gradients, over several backward passes
     has_model: bool = False  # it trains, or some kernel is a matmul, a convolution or attention
 
     @classmethod
     def of(cls, trace: Trace) -> Self:
-        names = pl.concat([trace.host["name"].unique(), trace.device["name"].unique()])
-        texts = names.drop_nulls().cast(pl.String)
-        signs = {key: bool(search(texts, sign).any()) for key, sign in _SIGNS.items()}
-        of_xla = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
-        signs["xla"] |= bool(trace.device.select(of_xla.any()).item())
-        signs["has_model"] = signs["trains"] or bool(multiplies(trace.device["name"]).any())
-        return cls(**signs, accumulates=_ACCUMULATE in texts and _accumulates(trace))
+        names = _names(trace)
+        signs = {each.name: each.metadata["sign"] for each in fields(cls) if each.metadata}
+        seen = {name: bool(search(names, sign).any()) for name, sign in signs.items()}
+        return cls(
+            **seen,
+            xla=is_xla(trace),
+            accumulates=_ACCUMULATE in names and _accumulates(trace),
+            has_model=seen["trains"] or bool(multiplies(trace.device["name"]).any()),
+        )
 
     @classmethod
     def of_all(cls, setups: Iterable[Self]) -> Self:
         return cls(*map(any, zip(*map(astuple, setups), strict=True)))
+
+
+def is_xla(trace: Trace) -> bool:
+    return bool(trace.device.select(IS_XLA.any()).item() or search(_names(trace), _XLA_NAME).any())
+
+
+def _names(trace: Trace) -> pl.Series:
+    names = pl.concat([trace.host["name"].unique(), trace.device["name"].unique()])
+    return names.drop_nulls().cast(pl.String)
 
 
 def _accumulates(trace: Trace) -> bool:

@@ -12,11 +12,17 @@ from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import TRANSFERS
 
 _OPERATORS = 3  # named for a kernel
-
 _KNOWN_SHARE = 0.8  # of a class's time, for its use of tensor cores to be given
+_SHARE = (pl.col("ns") / pl.col("ns").sum()).fill_nan(None)
+_TIMES = {
+    "total_ms": pl.col("ns") / 1e6,
+    "mean_ms": pl.col("ns") / pl.col("count") / 1e6,
+    "max_ms": pl.col("longest") / 1e6,
+}
 
 
 def kernel_parts(trace: RankTrace) -> pl.DataFrame:
+    """Adds up the device's work by name, over the capture without its pauses."""
     device, classes = trace.device, np.full(len(trace.device), -1)
     if len(device):
         classes[trace.compute.row] = trace.compute.classes
@@ -55,16 +61,15 @@ def kernel_table(parts: pl.DataFrame) -> pl.DataFrame:
         short_name=pl.Series([short[name] for name in rows["name"]], dtype=pl.String),
         kind="kind",
         count="count",
-        total_ms=pl.col("ns") / 1e6,
-        mean_ms=pl.col("ns") / pl.col("count") / 1e6,
-        max_ms=pl.col("longest") / 1e6,
-        share=(pl.col("ns") / pl.col("ns").sum()).fill_nan(None),
+        **_TIMES,
+        share=_SHARE,
         **{"class": "work_class"},
         operators=pl.col("operators").replace("", None),
     ).sort("total_ms", "name", descending=[True, False])
 
 
 def class_parts(trace: RankTrace) -> pl.DataFrame:
+    """Adds up the compute work by class, over the capture without its pauses."""
     work = trace.compute
     use, is_arithmetic = np.zeros(len(work.ns), np.int8), work.of_class(*ARITHMETIC_CLASSES)
     use[is_arithmetic] = tensor_core_use(work.name.filter(is_arithmetic)) * work.on_device
@@ -103,7 +108,7 @@ def class_table(parts: pl.DataFrame) -> pl.DataFrame:
         "name",
         "count",
         total_ms=pl.col("ns") / 1e6,
-        share=pl.col("ns") / pl.col("ns").sum(),
+        share=_SHARE,
         tensor_core_share=_on_tensor_cores(),
     ).sort("total_ms", "name", descending=[True, False])
 
@@ -122,6 +127,7 @@ def _on_tensor_cores() -> pl.Expr:
 
 
 def runtime_parts(trace: RankTrace) -> pl.DataFrame:
+    """Adds up the host's time in calls of the device's runtime, over the whole capture."""
     calls = trace.host.select("name", "start", "end").filter(of_kind(trace.host, "api"))
     starts, ends = ints(calls, "start"), ints(calls, "end")
     busy = Intervals.of_rows(trace.device).time_within(starts, ends)
@@ -139,11 +145,5 @@ def runtime_table(parts: pl.DataFrame) -> pl.DataFrame:
         idle=pl.when(~pl.col("idle").has_nulls()).then(pl.sum("idle")),
     )
     return rows.select(
-        "name",
-        "count",
-        total_ms=pl.col("ns") / 1e6,
-        mean_ms=pl.col("ns") / pl.col("count") / 1e6,
-        max_ms=pl.col("longest") / 1e6,
-        device_idle_ms=pl.col("idle") / 1e6,
-        share=(pl.col("ns") / pl.col("ns").sum()).fill_nan(None),
+        "name", "count", **_TIMES, device_idle_ms=pl.col("idle") / 1e6, share=_SHARE
     ).sort("total_ms", "name", descending=[True, False])

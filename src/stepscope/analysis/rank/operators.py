@@ -1,25 +1,26 @@
 """`table operators`: host and device time by operator, over the capture without its pauses."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import polars as pl
 
+from stepscope.analysis.rank.job_setup import IS_XLA
 from stepscope.trace.columns import follow, ints, of_kind
-from stepscope.trace.intervals import Ints
+from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.links import launching_operators
 from stepscope.trace.nesting import innermost, innermost_of, own_share, sum_into, with_descendants
 from stepscope.trace.rank_trace import RankTrace
-from stepscope.trace.schema import RUNTIME_WORK
 
 NO_OPERATOR = "(no operator)"
 _AMOUNTS = ("count", "total", "own", "device", "own_device")
 _XLA_LABELS = ("category", "framework_name")
 _XLA_AMOUNTS = ("flops", "bytes")
-_IS_XLA = pl.col("framework_name").is_not_null() | ~pl.col("category").is_in(RUNTIME_WORK)
 
 
 def operator_parts(trace: RankTrace) -> pl.DataFrame:
     hosted, work = _host_operators(trace), trace.device
-    if work.select(_IS_XLA.any()).item():  # then the host's events are the runtime's internals
+    if work.select(IS_XLA.any()).item():  # then the host's events are the runtime's internals
         hosted = hosted.clear()
     else:
         work = work.filter((launching_operators(trace) < 0) & ~trace.paused_work)
@@ -28,21 +29,15 @@ def operator_parts(trace: RankTrace) -> pl.DataFrame:
 
 
 def operator_table(parts: pl.DataFrame, by_shape: bool = False) -> pl.DataFrame:
-    keys = ["name", "shapes"] if by_shape else ["name"]
     is_xla = parts["category"].is_not_null().any()
     labels, extras = (_XLA_LABELS, _XLA_AMOUNTS) if is_xla else ((), ())
-    rows = parts.group_by(pl.col(*keys, *labels).cast(pl.String)).agg(
-        pl.when(pl.col(name).is_not_null().any()).then(pl.col(name).sum())
-        for name in (*_AMOUNTS, *extras)
-    )
+    keys = ["name", "shapes", *labels] if by_shape else ["name", *labels]
+    rows = parts.group_by(pl.col(keys).cast(pl.String)).agg(_sums(*_AMOUNTS, *extras))
     has_device = bool(parts["has_device"].any())
     on_device = 1e6 if has_device else None
     weight = pl.col("own_device" if has_device else "own")
-    return rows.sort(
-        weight, "own", *keys, *labels, descending=[True, True] + [False] * len([*keys, *labels])
-    ).select(
+    return rows.sort(-weight, -pl.col("own"), *keys).select(
         *keys,
-        *labels,
         "count",
         (pl.col("total") / 1e6).alias("total_ms"),
         (pl.col("own") / 1e6).alias("self_ms"),
@@ -56,7 +51,7 @@ def operator_table(parts: pl.DataFrame, by_shape: bool = False) -> pl.DataFrame:
 def _host_operators(trace: RankTrace) -> pl.DataFrame:
     host, device = trace.host, trace.device
     parents, is_operator = ints(host, "parent"), of_kind(host, "operator")
-    own = _own_times(host)[is_operator]
+    lengths = ints(host, "end") - ints(host, "start")
     outer = innermost_of(parents[is_operator], parents, is_operator)
     outer = follow(np.cumsum(is_operator) - 1, outer)  # as a place among the operators
     work = ints(device, "end") - ints(device, "start")
@@ -66,8 +61,9 @@ def _host_operators(trace: RankTrace) -> pl.DataFrame:
     names = rows["name"].to_physical().to_numpy().astype(np.int64)
     is_first = follow(names, outer) != names
     rows = rows.with_columns(
-        total=(ints(host, "end") - ints(host, "start"))[is_operator] * is_first,
-        own=own,
+        total=lengths[is_operator] * is_first,
+        # Recording stack frames must not change an operator's own time.
+        own=own_times(host, ~of_kind(host, "python"), lengths)[is_operator],
         device=with_descendants(outer, own_device) * is_first,
         own_device=own_device,
     )
@@ -76,27 +72,25 @@ def _host_operators(trace: RankTrace) -> pl.DataFrame:
     return groups.agg(pl.len().cast(pl.Int64).alias("count"), pl.all().sum())
 
 
-def _own_times(host: pl.DataFrame) -> Ints:
-    """Stack frames are see-through: recording them must not change an operator's own time."""
-    enclosing, is_event = ints(host, "parent"), ~of_kind(host, "python")
-    if not is_event.all():
-        enclosing = np.where(is_event, follow(innermost(enclosing, is_event), enclosing), -1)
-    return own_share(enclosing, ints(host, "end") - ints(host, "start"))
+def own_times(host: pl.DataFrame, counted: Mask, lengths: Ints) -> Ints:
+    """Returns each counted row's length less that of those inside it. Others are see-through."""
+    enclosing = ints(host, "parent")
+    if not counted.all():
+        enclosing = np.where(counted, follow(innermost(enclosing, counted), enclosing), -1)
+    return own_share(enclosing, lengths)
+
+
+def _sums(*names: str) -> Iterator[pl.Expr]:
+    """A sum is null where all of its terms are."""
+    return (pl.when(pl.count(name) > 0).then(pl.sum(name)) for name in names)
 
 
 def _device_operators(work: pl.DataFrame) -> pl.DataFrame:
     """Work that no host operator launched: XLA's operators, and the rest in one row."""
     duration = (pl.col("end") - pl.col("start")).sum()
-    return (
-        work.with_columns(
-            pl.when(_IS_XLA).then(pl.col(*_XLA_LABELS, *_XLA_AMOUNTS)),
-            name=pl.when(_IS_XLA).then("name").otherwise(pl.lit(NO_OPERATOR, pl.Categorical)),
-        )
-        .group_by("name", *_XLA_LABELS)
-        .agg(
-            *(pl.when(pl.col(n).is_not_null().any()).then(pl.col(n).sum()) for n in _XLA_AMOUNTS),
-            count=pl.len().cast(pl.Int64),
-            device=duration,
-            own_device=duration,
-        )
-    )
+    groups = work.with_columns(
+        pl.when(IS_XLA).then(pl.col(*_XLA_LABELS, *_XLA_AMOUNTS)),
+        name=pl.when(IS_XLA).then("name").otherwise(pl.lit(NO_OPERATOR, pl.Categorical)),
+    ).group_by("name", *_XLA_LABELS)
+    count = pl.len().cast(pl.Int64)
+    return groups.agg(*_sums(*_XLA_AMOUNTS), count=count, device=duration, own_device=duration)

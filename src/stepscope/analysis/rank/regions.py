@@ -78,9 +78,8 @@ def _tree_order(rows: pl.DataFrame) -> tuple[list[int], list[int]]:
     keys, names = rows["key"].to_list(), rows["name"].to_list()
     totals = rows["total_ms"].fill_null(0).to_list()
     inside = defaultdict(list)  # by the start that their keys share; the first to show is last
-    for row in sorted(range(len(keys)), key=lambda r: (keys[r] is None, -totals[r], names[r]))[
-        ::-1
-    ]:
+    longest_first = sorted(range(len(keys)), key=lambda r: (keys[r] is None, -totals[r], names[r]))
+    for row in reversed(longest_first):
         inside[(keys[row] or "").removesuffix(names[row])].append(row)
     order, depths, waiting = [], [], [(row, 0) for row in inside.pop("")]
     while waiting:

@@ -20,9 +20,8 @@ def with_peaks(parts: pl.DataFrame, peak_flops: float | None = None) -> pl.DataF
     known = [peaks.peak_flops(device, dtype or "") for device, dtype in pairs.iter_rows()]
     pairs = pairs.with_columns(peak=pl.Series(known, dtype=pl.Float64))
     rows = parts.join(pairs, on=["device", "dtype"], nulls_equal=True, maintain_order="left")
-    return rows.with_columns(
-        peak=pl.coalesce(pl.lit(peak_flops, pl.Float64), "peak", "stated_peak")
-    )
+    given = pl.lit(peak_flops, pl.Float64)
+    return rows.with_columns(peak=pl.coalesce(given, "peak", "stated_peak"))
 
 
 def in_steps(parts: pl.DataFrame) -> pl.DataFrame:
@@ -35,20 +34,18 @@ def in_steps(parts: pl.DataFrame) -> pl.DataFrame:
 
 def roofline_table(parts: pl.DataFrame, peak_flops: float | None = None) -> pl.DataFrame:
     seconds = pl.when(pl.col("ns") > 0).then(pl.col("ns") / 1e9)
-    rows = add_up(with_peaks(parts, peak_flops), _ROW).with_columns(
-        flops=pl.when(~_BYTES_ONLY).then("flops")
-    )
+    rows = add_up(with_peaks(parts, peak_flops), _ROW)
+    flops = pl.when(~_BYTES_ONLY).then("flops")
     rows = rows.with_columns(
-        flops_per_s=pl.col("flops") / seconds, bytes_per_s=pl.col("bytes") / seconds
+        flops=flops, flops_per_s=flops / seconds, bytes_per_s=pl.col("bytes") / seconds
     )
     of_peak = pl.col("flops_per_s") / pl.col("peak")
     of_bandwidth = pl.col("bytes_per_s") / pl.col("bandwidth")
     # Attention counts in full, and a causal mask halves the work.
     allowed = pl.when(pl.col("family") == "attention").then(2).otherwise(1) * _ABOVE_PEAK
-    too_fast, cached = (
-        (of_peak > allowed) & pl.col("flops").is_not_null(),
-        of_bandwidth > _ABOVE_PEAK,
-    )
+    too_fast = (of_peak > allowed) & pl.col("flops").is_not_null()
+    cached = of_bandwidth > _ABOVE_PEAK
+    of_own_limit = pl.when(pl.col("flops").is_null()).then(of_bandwidth).otherwise(of_peak)
     has_limit = ~too_fast & of_bandwidth.is_not_null()
     limit = pl.when(of_peak >= of_bandwidth).then(pl.lit("compute")).otherwise(pl.lit("memory"))
     note = (
@@ -58,10 +55,7 @@ def roofline_table(parts: pl.DataFrame, peak_flops: float | None = None) -> pl.D
         .then(pl.lit("above the bandwidth: served from cache"))
         .when(pl.col("ns").is_null())
         .then(pl.lit("the device events were lost"))
-        .when(
-            pl.when(pl.col("flops").is_null()).then(of_bandwidth).otherwise(of_peak).is_null()
-            & pl.col("device").is_not_null()
-        )
+        .when(of_own_limit.is_null(), pl.col("device").is_not_null())
         .then(pl.lit("no known peak"))
     )
     return rows.select(

@@ -80,7 +80,7 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
     evidence, made = side_by_side(
         len(trace.host) + len(trace.device),
         lambda: find_evidence(trace),
-        lambda: _tables(trace, wanted),
+        lambda: {name: TABLES[name].of_trace(trace) for name in wanted},
     )
     return Window(
         identity=trace.identity,
@@ -98,29 +98,23 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
         | ({"passes": timed_passes(trace)} if len(trace.collectives) else {}),
         memory=capture.of_trace(trace),
         tables=made,
-        notices=trace.notices + steps.notices + _cut_notices(trace) + tuple(caveats(trace)),
+        notices=(*trace.notices, *steps.notices, *_caveats(trace)),
     )
 
 
 def with_tables(window: Window, trace: RankTrace, tables: Collection[str]) -> Window:
-    return replace(window, tables={**window.tables, **_tables(trace, window.lacking(tables))})
+    made = {name: TABLES[name].of_trace(trace) for name in window.lacking(tables)}
+    return replace(window, tables={**window.tables, **made})
 
 
-def _tables(trace: RankTrace, names: Collection[str]) -> dict[str, pl.DataFrame]:
-    return {name: TABLES[name].of_trace(trace) for name in names}
-
-
-def _cut_notices(trace: RankTrace) -> tuple[Notice, ...]:
-    message = (
-        "the cut left no step whole, so there is no breakdown, and step times are the host's "
-        "alone: too short if it ran ahead of a device"
-    )
-    is_due = trace.cut_short and trace.steps.markers_only
-    return (Notice("truncated", trace.identity.source, 1, message),) * is_due
-
-
-def caveats(trace: RankTrace) -> Iterator[Notice]:
+def _caveats(trace: RankTrace) -> Iterator[Notice]:
     steps, source = trace.steps, trace.identity.source
+    if trace.cut_short and steps.markers_only:
+        message = (
+            "the cut left no step whole, so there is no breakdown, and step times are the host's "
+            "alone: too short if it ran ahead of a device"
+        )
+        yield Notice("truncated", source, 1, message)
     if steps.marker == REPEATS:
         message = (
             "no step markers, so each repeat of the sequence of work is taken for a step; "

@@ -29,7 +29,7 @@ from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind, take
 from stepscope.trace.derived.attribution import BACKWARD
 from stepscope.trace.derived.steps import Steps
-from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.intervals import NEVER, Ints, Mask
 from stepscope.trace.nesting import innermost, innermost_of, outermost
 from stepscope.trace.rank_trace import RankTrace
 
@@ -70,7 +70,6 @@ def of_trace(trace: RankTrace) -> MemoryUsage | None:
         trains_here=on_device or not (len(trace.device) or trace.device_lost),
         is_lower_bound=not has_totals,
         has_addresses=has_addresses,
-        has_stacks=True,
         numbered=True,
         device_memory=trace.identity.device_memory_bytes if on_device else None,
         peak=_dated(moment, events["time"][peak], trace.steps),
@@ -143,25 +142,18 @@ def _find_origins(trace: RankTrace, events: pl.DataFrame) -> tuple[list[Origin],
     labels = trace.attribution.host
     in_backward = follow(labels.phase, rows) >= BACKWARD
     # An optimizer that is given a closure runs the forward and backward passes first.
-    next_backward = np.append(times, np.iinfo(np.int64).max)[
-        next_where(in_backward, np.arange(len(times)))
-    ]
+    next_backward = np.append(times, NEVER)[next_where(in_backward, np.arange(len(times)))]
     step = around(named(host, _OPTIMIZER))
     in_optimizer = (step >= 0) & (follow(ints(host, "end"), step) < next_backward)
     is_own = of_kind(host, "python") & named(host, vocabulary.USER_FRAME)
     operators = take(host["name"], follow(_named_operators(host), rows)).cast(pl.String)
-    each = pl.DataFrame(
-        {
-            "phase": np.select(
-                [in_backward, in_optimizer], [Phase.BACKWARD, Phase.OPTIMIZER], Phase.FORWARD
-            ),
-            "frame": take(host["name"], around(is_own)).cast(pl.String),
-            "operator": operators.str.replace(vocabulary.BACKWARD_NODE.pattern, ""),
-            "region": take(
-                pl.Series(labels.tree.paths(), dtype=pl.String), follow(labels.region, rows)
-            ),
-            "part": np.select([around(named(host, p)) >= 0 for p in (_GATHERS, _REDUCES)], [1, 2]),
-        }
+    phases = np.where(in_optimizer, Phase.OPTIMIZER, Phase.FORWARD)
+    each = pl.select(
+        phase=np.where(in_backward, Phase.BACKWARD, phases),
+        frame=take(host["name"], around(is_own)).cast(pl.String),
+        operator=operators.str.replace(vocabulary.BACKWARD_NODE.pattern, ""),
+        region=take(pl.Series(labels.tree.paths(), dtype=pl.String), follow(labels.region, rows)),
+        part=np.select([around(named(host, p)) >= 0 for p in (_GATHERS, _REDUCES)], [1, 2]),
     )
     distinct = each.unique(maintain_order=True)
     numbered = each.join(

@@ -48,18 +48,13 @@ def find_fixes(
     history: History, kinds: Ints, event: int, *, replicas: int | None = None, trains: bool = True
 ) -> list[MemoryFix]:
     """`event` is the peak or the failure. The easiest come first."""
-    savings = [
-        *_prompt_releases(history),
-        *_fused_optimizer(history, kinds),
-        *_chunked_loss(history, kinds),
-        *_checkpointing(history, kinds, event),
-        *_sharded_optimizer(history, kinds, replicas),
-        *_smaller_batch(history, kinds),
-        *_sharded_model(history, kinds),
-    ]
-    if not trains:
+    if trains:
+        savings = list(_in_training(history, kinds, event, replicas))
+    else:
         batch = _shrunk(history, batch_blocks(history, kinds), 0.5)
-        savings = [_Saving("smaller_batch", "halve the batch", batch), *savings[-1:]]
+        savings = [_Saving("smaller_batch", "halve the batch", batch)]
+    model = _shrunk(history, np.isin(kinds, [PARAMETERS, GRADIENTS, STATE]), 0.5)
+    savings += [_Saving("sharded_model", "shard the model over twice as many GPUs (FSDP)", model)]
     level = history.allocated
     failed_here = history.failed is not None and history.born[history.failed] == event
     fixes = []
@@ -74,7 +69,9 @@ def _shrunk(history: History, blocks: Mask, share: float) -> Ints:
     return history.level_of((history.sizes * blocks * share).astype(np.int64))
 
 
-def _prompt_releases(history: History) -> Iterator[_Saving]:
+def _in_training(
+    history: History, kinds: Ints, event: int, replicas: int | None
+) -> Iterator[_Saving]:
     if history.dropped is not None:
         fix = (
             "release the blocks that await another stream: in place of record_stream, keep each "
@@ -83,11 +80,23 @@ def _prompt_releases(history: History) -> Iterator[_Saving]:
         waiting = dataclasses.replace(history, born=history.dropped)
         yield _Saving("prompt_releases", fix, waiting.level_of(history.sizes))
 
-
-def _fused_optimizer(history: History, kinds: Ints) -> Iterator[_Saving]:
     copies = (kinds == TEMPORARIES) & history.of_origins("in_foreach")
     fix = "pass fused=True to the optimizer, which then needs no copy of all parameters"
     yield _Saving("fused_optimizer", fix, _shrunk(history, copies, 1))
+    yield from _chunked_loss(history, kinds)
+    yield from _checkpointing(history, kinds, event)
+
+    fix = "keep the optimizer's state in 8 bits, or shard it over twice as many GPUs"
+    if replicas and replicas > 1:
+        fix = f"shard the optimizer's state over the {replicas} ranks (ZeroRedundancyOptimizer)"
+    level = _shrunk(history, kinds == STATE, 1 - 1 / max(replicas or 0, 2))
+    yield _Saving("sharded_optimizer", fix, level)
+
+    # Accumulating keeps the gradients alive through the forward pass too.
+    gradients = _shrunk(history, kinds == GRADIENTS, 1)
+    most = gradients.max() or history.sizes[kinds == PARAMETERS].sum()
+    level = _shrunk(history, batch_blocks(history, kinds), 0.5) - (most - gradients)
+    yield _Saving("smaller_batch", "halve the batch and accumulate gradients over two", level)
 
 
 def _chunked_loss(history: History, kinds: Ints) -> Iterator[_Saving]:
@@ -168,32 +177,10 @@ def _repeated_module(history: History, blocks: Mask) -> _Layer | None:
         once = totals[inside].sum() - totals[repeated].sum()
         is_wrapper = held >= (1 - _SLIGHT_SHARE) * totals[repeated].sum()
         if path and not is_wrapper and once <= _SLIGHT_SHARE * totals[repeated].sum() / calls:
-            return _Layer(
-                path[-1], calls, [o.modules[: len(path)] == path for o in history.origins]
-            )
+            is_inside = [origin.modules[: len(path)] == path for origin in history.origins]
+            return _Layer(path[-1], calls, is_inside)
         if not child:
             break
         path = child
         inside = np.array([o for o in inside if history.origins[o].modules[: len(path)] == path])
     return None
-
-
-def _sharded_optimizer(history: History, kinds: Ints, replicas: int | None) -> Iterator[_Saving]:
-    fix = "keep the optimizer's state in 8 bits, or shard it over twice as many GPUs"
-    if replicas and replicas > 1:
-        fix = f"shard the optimizer's state over the {replicas} ranks (ZeroRedundancyOptimizer)"
-    level = _shrunk(history, kinds == STATE, 1 - 1 / max(replicas or 0, 2))
-    yield _Saving("sharded_optimizer", fix, level)
-
-
-def _smaller_batch(history: History, kinds: Ints) -> Iterator[_Saving]:
-    # Accumulating keeps the gradients alive through the forward pass too.
-    gradients = _shrunk(history, kinds == GRADIENTS, 1)
-    most = gradients.max() or history.sizes[kinds == PARAMETERS].sum()
-    level = _shrunk(history, batch_blocks(history, kinds), 0.5) - (most - gradients)
-    yield _Saving("smaller_batch", "halve the batch and accumulate gradients over two", level)
-
-
-def _sharded_model(history: History, kinds: Ints) -> Iterator[_Saving]:
-    level = _shrunk(history, np.isin(kinds, [PARAMETERS, GRADIENTS, STATE]), 0.5)
-    yield _Saving("sharded_model", "shard the model over twice as many GPUs (FSDP)", level)

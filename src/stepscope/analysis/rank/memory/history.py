@@ -148,23 +148,10 @@ def _by_lifetime(history: History, told: Ints) -> Ints:
     is_saved = (freed > backward) | (in_model & ((freed == count) | is_cut))
     steps_seen = np.diff(np.searchsorted(history.step_ends, [born, freed], "right"), axis=0)[0]
     is_kept = (steps_seen > 1) | (~in_model & ((freed == count) | (born < 0)))
-    return np.select(
-        [
-            phase == Phase.UNKNOWN,
-            phase == Phase.BACKWARD,
-            phase == Phase.OPTIMIZER,
-            is_kept,
-            is_saved,
-        ],
-        [
-            UNKNOWN,
-            np.where(is_gradient, GRADIENTS, TEMPORARIES),
-            np.where(is_state, STATE, TEMPORARIES),
-            OTHER,
-            ACTIVATIONS,
-        ],
-        TEMPORARIES,
-    )
+    kinds = np.select([is_kept, is_saved], [OTHER, ACTIVATIONS], TEMPORARIES)
+    kinds = np.where(phase == Phase.BACKWARD, np.where(is_gradient, GRADIENTS, TEMPORARIES), kinds)
+    kinds = np.where(phase == Phase.OPTIMIZER, np.where(is_state, STATE, TEMPORARIES), kinds)
+    return np.where(phase == Phase.UNKNOWN, UNKNOWN, kinds)
 
 
 def _passes(phases: Ints) -> Ints:

@@ -59,8 +59,9 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
         found = moment_at(history, kinds, event, fixes)
         return _dated(found, event, times, history.step_ends, snapshot.has_history)
 
-    failure = None
+    failure, has_stack = None, history.of_origins("line") | history.of_origins("region")
     if history.failed is not None:
+        has_stack[history.failed] = False
         event = int(history.born[history.failed])
         failure = _failure(snapshot, events, history, state, moment(event))
     curve = Curve([], [], [])
@@ -71,11 +72,8 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
         recorded_in="snapshot",
         rank=snapshot.rank,
         device_index=snapshot.device_index,
-        on_device=True,
-        trains_here=True,
         is_lower_bound=not snapshot.has_history,
-        has_addresses=True,
-        has_stacks=any(origin.line or origin.region for origin in _used_origins(history)),
+        has_stacks=bool(has_stack.any()),
         numbered=False,
         device_memory=snapshot.device_memory_bytes,
         peak=moment(_last_peak(history)),
@@ -213,9 +211,8 @@ def _step_ends(
 ) -> Ints:
     """Finds steps by the optimizer's ranges, or else by its allocations or the backward pass."""
     times, order = ints(events, "time"), phases[allocations]
-    ends = np.searchsorted(
-        times, [t for t in snapshot.optimizer_ends if t > times[0] >= 0], "right"
-    )
+    within = [time for time in snapshot.optimizer_ends if time > times[0] >= 0]
+    ends = np.searchsorted(times, within, "right")
     if not len(ends):
         last = Phase.OPTIMIZER if (order == Phase.OPTIMIZER).any() else Phase.BACKWARD
         ends = allocations[1:][(order[:-1] == last) & (order[1:] != last)]
@@ -267,8 +264,3 @@ def _failure(
         model_bytes=snapshot.due_bytes + sum(at.kinds.get(part, 0) for part in get_args(ModelPart)),
         went_on=bool((history.step_ends > event + 1).any()),
     )
-
-
-def _used_origins(history: History) -> list[Origin]:
-    blocks = np.delete(history.origin, [] if history.failed is None else [history.failed])
-    return [history.origins[origin] for origin in np.unique(blocks)]

@@ -57,10 +57,10 @@ class MemoryFix(Struct, frozen=True):
 
 class Moment(Struct, frozen=True, kw_only=True):
     allocated: int
-    time_ns: int | None  # from the start of the recording
+    time_ns: int | None = None  # from the start of the recording
     unix_ns: int | None = None
-    step: int | None
-    time_in_step_ns: int | None
+    step: int | None = None
+    time_in_step_ns: int | None = None
     running: Owner  # what was allocating
     owners: list[Owner]  # the largest first
     kinds: dict[str, int]
@@ -109,11 +109,11 @@ class MemoryUsage(Struct, frozen=True, kw_only=True):
     recorded_in: Literal["trace", "snapshot"]
     rank: int | None
     device_index: int | None
-    on_device: bool
-    trains_here: bool  # False for the host's memory of a job that runs on a device
+    on_device: bool = True
+    trains_here: bool = True  # False for the host's memory of a job that runs on a device
     is_lower_bound: bool
-    has_addresses: bool
-    has_stacks: bool
+    has_addresses: bool = True
+    has_stacks: bool = True
     numbered: bool  # steps have the training loop's numbers, not their places in the history
     device_memory: int | None
     peak: Moment
@@ -143,9 +143,6 @@ def moment_at(history: History, kinds: Ints, event: int, fixes: list[MemoryFix])
         owners.append(Owner(operator=EARLIER, bytes=unseen))
     return Moment(
         allocated=allocated,
-        time_ns=None,
-        step=None,
-        time_in_step_ns=None,
         running=_owner(history.origins[allocating[0]]) if len(allocating) else Owner(),
         owners=sorted(owners, key=lambda owner: -(owner.bytes or 0)),
         kinds={KINDS[kind]: int(totals[kind]) for kind in np.argsort(-totals) if totals[kind]},

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from stepscope.analysis.rank.job_setup import Setup
+from stepscope.analysis.rank.job_setup import is_xla
 from stepscope.analysis.rank.remedies.attention import fuse_attention
 from stepscope.analysis.rank.remedies.precision import use_tensor_cores
 from stepscope.analysis.rank.remedies.remedy import Remedy
@@ -25,6 +25,6 @@ def remedies_of(trace: RankTrace) -> dict[str, Remedy]:
     """Returns the remedies that apply, by kind. XLA chooses all but the precision itself."""
     work = trace.compute
     if work not in _FOUND:
-        kinds = () if not len(work.row) else ("precision",) if Setup.of(trace).xla else REMEDIES
+        kinds = () if not len(work.row) else ("precision",) if is_xla(trace) else REMEDIES
         _FOUND[work] = {kind: remedy for kind in kinds if (remedy := REMEDIES[kind](work))}
     return _FOUND[work]

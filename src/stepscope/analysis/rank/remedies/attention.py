@@ -82,23 +82,20 @@ def find_attention(work: ComputeWork) -> tuple[Mask, Mask]:
         running = np.cumsum(marked & ~is_matmul)
         return np.asarray(running[last] > running[first])
 
-    is_gradient = between(work.named(_SOFTMAX_GRADIENT))
     found = between(work.named(_SOFTMAX)) & (last - first <= _MOST_BETWEEN + 1)
-    found &= ~between(work.named(_EXPONENTIAL)) | between(work.named(_SUM))
+    exponentiates, sums = between(work.named(_EXPONENTIAL)), between(work.named(_SUM))
+    found &= ~exponentiates | sums
     foreign = work.of_class("attention", "optimizer", "embedding", "convolution")
     found &= ~between(work.named(_NOT_ATTENTION) | foreign)
     unbatched = work.of_operator(_UNBATCHED)
     found &= (work.lane[first] == work.lane[last]) & ~unbatched[first] & ~unbatched[last]
+    is_gradient = found & between(work.named(_SOFTMAX_GRADIENT))
     opens, closes = first[found & ~is_gradient], last[found & ~is_gradient]
     forward = _spans(opens, closes, len(is_matmul))
     backward = _gradients_of(work, opens, closes)
     if not backward.any():  # two matmuls come before the softmax's gradient, and two after
-        by_hand = found & between(work.named(_EXPONENTIAL))
-        is_gradient = found & is_gradient
-        if by_hand.any() and not is_gradient.any():
-            is_gradient = between(work.named(_SUM)) & ~between(
-                work.named(_NOT_A_GRADIENT) | foreign
-            )
+        if (by_hand := found & exponentiates).any() and not is_gradient.any():
+            is_gradient = sums & ~between(work.named(_NOT_A_GRADIENT) | foreign)
             is_gradient &= _as_large(work, first, last, by_hand)
         at = np.flatnonzero(is_gradient)
         before, after = np.maximum(at - 1, 0), np.minimum(at + 2, len(matmuls) - 1)
@@ -134,9 +131,7 @@ def _gradients_of(work: ComputeWork, firsts: Ints, lasts: Ints) -> Mask:
     opening, closing = (follow(called, work.call[places]) for places in (firsts, lasts))
     known = (opening >= 0) & (closing >= 0)
     # A compiled region is one operator, and one node, for much more than attention.
-    known &= (
-        work.host["name"].gather(opening.clip(0)).cast(str).str.starts_with("aten::").to_numpy()
-    )
+    known &= host["name"].gather(opening.clip(0)).cast(str).str.starts_with("aten::").to_numpy()
     spans = Intervals.of(starts[opening[known]], ints(host, "end")[closing[known]])
     nodes = innermost_of(work.call, ints(host, "parent"), makers >= 0)
     return spans.holds(follow(starts, follow(makers, nodes), -NEVER))

@@ -32,7 +32,6 @@ def use_tensor_cores(work: ComputeWork) -> Remedy | None:
         return None
     convolutions, attention = work.of_class("convolution"), work.of_class("attention")
     arithmetic = work.of_class(*ARITHMETIC_CLASSES) & ~work.named(_MATRIX_VECTOR)
-
     recorded = kernel_dtypes(work.name) * arithmetic
 
     def runs_in(*dtypes: str) -> Mask:
