@@ -11,7 +11,8 @@ from stepscope.analysis.model.runs.choice import TrainingRun
 from stepscope.common.markers import GENERATED, REWARD, ROLLOUT, WAITING, WEIGHT_SYNC
 from stepscope.common.records.log_events import ActorWork, Launch
 from stepscope.trace.columns import ints
-from stepscope.trace.meter_schema import REGION, MeterLog
+from stepscope.trace.intervals import Intervals
+from stepscope.trace.meter_schema import MeterLog
 
 UPDATE = "update"
 _NAMED = (ROLLOUT, REWARD, WEIGHT_SYNC, WAITING)
@@ -52,28 +53,21 @@ def _others_work(log: MeterLog) -> tuple[dict[str, float], float]:
     events = [event for each in log.attempts for event in each.events_of(ActorWork)]
     if not events or WAITING not in log.regions:
         return {}, 0
-    steps = timed_steps(log, "start_ns", "time_ns", REGION + WAITING)
-    origin = min(event.start_ns for event in events)
-    starts = ints(steps, "start_ns") - origin
-    spans = np.stack([starts, starts + ints(steps, "time_ns")])
-    # The last calls may not have been logged.
-    spans = spans[
-        :, spans.mean(axis=0) <= max(e.start_ns + (e.time_ns or 0) for e in events) - origin
-    ]
-    found = {}
-    for part in {event.details.part for event in events} & set(_NAMED) if spans.size else ():
-        own = sorted(
-            (e.start_ns - origin, e.time_ns or 0) for e in events if e.details.part == part
-        )
-        begins, lengths = np.array(own).T
-        edges = np.maximum.accumulate(np.stack([begins, begins + lengths], axis=1).ravel())
-        worked = np.r_[0, np.cumsum(np.diff(edges) * (np.arange(len(edges) - 1) % 2 == 0))]
-        before, after = np.interp(spans, edges, worked)
-        found[part] = float((after - before).mean()) / 1e6
-    ends = np.array([event.start_ns + (event.time_ns or 0) - origin for event in events])
-    in_steps = np.searchsorted(spans[0], ends) > np.searchsorted(spans[1], ends)
+    steps = timed_steps(log, "start_ns", "time_ns")
+    begins = np.array([event.start_ns for event in events])
+    ends = begins + [event.time_ns or 0 for event in events]
+    starts, times = ints(steps, "start_ns"), ints(steps, "time_ns")
+    is_logged = starts + times // 2 <= ends.max()  # the last calls may not have been
+    starts, stops = starts[is_logged], (starts + times)[is_logged]
+    if not len(starts):
+        return {}, 0
+    parts, found = np.array([event.details.part for event in events]), {}
+    for part in set(_NAMED).intersection(parts.tolist()):
+        working = Intervals.of(begins[parts == part], ends[parts == part])
+        found[part] = float(working.time_within(starts, stops).mean()) / 1e6
+    in_steps = np.searchsorted(starts, ends) > np.searchsorted(stops, ends)
     tokens = in_steps @ np.array([event.details.generated_tokens for event in events])
-    return found, float(tokens) / max(spans.shape[1], 1)
+    return found, float(tokens) / len(starts)
 
 
 class Trainer(Struct):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, pairwise
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -136,9 +135,7 @@ def drifts(logs: Floats, cuts: list[int], cycle: int) -> Iterator[Anomaly]:
         parts = np.array_split(logs[first:stop], _DRIFT_PARTS)
         levels = np.array([np.median(part[:: len(part) // 1000 + 1]) for part in parts])
         knots = combinations(range(_DRIFT_PARTS + 1), 2)
-        scatter, rise, begins, ends = min(
-            _ramp(levels, *pair) for pair in knots if np.ptp(pair) > 2
-        )
+        scatter, rise, begins, ends = min(_ramp(levels, a, b) for a, b in knots if b - a > 2)
         begins, ends = (first + knot * (stop - first) // _DRIFT_PARTS for knot in (begins, ends))
         lasts = is_lasting(ends - begins, np.exp(levels.mean()), rise)
         if lasts and abs(rise) >= max(LEAST_CHANGE, 2 * Z_THRESHOLD * scatter):
@@ -155,15 +152,6 @@ def _ramp(levels: Floats, begins: int, ends: int) -> tuple[float, float, int, in
     return float(np.std(levels - rise * shape, ddof=4)), float(rise), begins, ends
 
 
-class _Spikes(NamedTuple):
-    """An entry for each run of slow steps."""
-
-    first: Ints
-    stop: Ints
-    extra_ns: Floats
-    step: Ints  # of its slowest, in numbers that do not start again with an attempt
-
-
 def find_spikes(series: Series, logs: Floats, cuts: list[int]) -> Iterator[Anomaly]:
     if len(logs) < _FEWEST_STEPS:
         return
@@ -174,13 +162,12 @@ def find_spikes(series: Series, logs: Floats, cuts: list[int]) -> Iterator[Anoma
     if not len(edges):
         return
     first, stop, slow = edges[::2], edges[1::2], np.flatnonzero(is_slow)
-    extra, run = (
-        series.ns[slow] - np.exp(usual[slow]),
-        np.repeat(np.arange(len(first)), stop - first),
-    )
+    extra = series.ns[slow] - np.exp(usual[slow])
+    run = np.repeat(np.arange(len(first)), stop - first)
     slowest = slow[np.lexsort((extra, run))[np.cumsum(stop - first) - 1]]
+    # These numbers do not start again with an attempt.
     steps = np.cumsum(np.diff(series.steps, prepend=-1).clip(1)) - 1
-    spikes = _Spikes(first, stop, np.bincount(run, extra).astype(float), steps[slowest])
+    extra_ns = np.bincount(run, extra).astype(float)  # of each run of slow steps, which is a spike
 
     def change(kind: str, members: Ints, every: int | None = None) -> Anomaly:
         # Too few of them would give a poor mean, and too many take long to look up.
@@ -191,21 +178,20 @@ def find_spikes(series: Series, logs: Floats, cuts: list[int]) -> Iterator[Anoma
         calm = np.unique(near[~is_slow[near]])
         calm = calm if len(calm) else np.flatnonzero(~is_slow)[:_SAMPLED]
         ends = slowest[members[[0, -1]]] if len(members) > 1 else (changed[0], changed[-1])
-        return Anomaly(
-            kind, int(ends[0]), int(ends[1]), calm, changed, len(members), every, len(sample)
-        )
+        since, until = map(int, ends)
+        return Anomaly(kind, since, until, calm, changed, len(members), every, len(sample))
 
     left = np.ones(len(first), bool)
     for _ in range(_MOST_PERIODS):
-        if not (found := _periodic(spikes, left, steps)):
+        if not (found := _periodic(steps[slowest], extra_ns, left, steps)):
             break
         left[found[0]] = False
         yield change("periodic", *found)
     tallest = series.ns[slowest] - np.exp(usual[slowest])
     notable = np.flatnonzero(left & (tallest >= np.minimum(np.exp(usual[slowest]), _LONG_NS)))
-    alone = notable[np.argsort(-spikes.extra_ns[notable])][:_MOST_ONE_OFFS]
+    alone = notable[np.argsort(-extra_ns[notable])][:_MOST_ONE_OFFS]
     if len(notable) > _MOST_ONE_OFFS:
-        alone = alone[spikes.extra_ns[alone] > _TIER * np.median(spikes.extra_ns[notable])]
+        alone = alone[extra_ns[alone] > _TIER * np.median(extra_ns[notable])]
         yield change("irregular", np.setdiff1d(notable, alone))
     yield from (change("one_off", np.array([each])) for each in np.sort(alone))
 
@@ -218,28 +204,28 @@ def _without_alternation(logs: Floats, steps: Ints) -> Floats:
     return logs - abs(rise) * (steps % 2 == (rise > 0)) if is_regular else logs
 
 
-def _periodic(spikes: _Spikes, left: Mask, timed: Ints) -> tuple[Ints, int] | None:
+def _periodic(steps: Ints, extra_ns: Floats, left: Mask, timed: Ints) -> tuple[Ints, int] | None:
     """The members and the period of the tallest spikes that recur. Noise hides among the lower."""
-    heights = spikes.extra_ns[left]
+    heights = extra_ns[left]
     floor = heights.max(initial=0)
     while len(heights) >= 3 and floor >= heights.min():
-        tall = np.flatnonzero(left & (spikes.extra_ns >= floor / np.sqrt(_TIER)))
-        alike = np.flatnonzero(left & (spikes.extra_ns >= floor / _TIER))
+        tall = np.flatnonzero(left & (extra_ns >= floor / np.sqrt(_TIER)))
+        alike = np.flatnonzero(left & (extra_ns >= floor / _TIER))
         floor /= np.sqrt(_TIER)
         if len(tall) < 2 or len(alike) < 3:
             continue
-        gaps = np.diff(spikes.step[alike])
+        gaps = np.diff(steps[alike])
         is_even = abs(gaps - np.median(gaps)) <= _JITTER * np.median(gaps)
         jitters = is_even.sum() >= _FEWEST_JITTERED - 1 and is_even.mean() >= _COVERAGE
-        for period in _periods(spikes.step[tall], spikes.step[alike]):
-            members = _on_the_beat(spikes.step[alike], period, timed)
+        for period in _periods(steps[tall], steps[alike]):
+            members = _on_the_beat(steps[alike], period, timed)
             if len(members) > jitters * _COVERAGE * len(alike):
                 # Lower ones on the same beat belong to it too.
-                phase = spikes.step[alike[members[0]]] % period
-                on_beat = left & (spikes.step % period == phase)
-                typical = np.median(spikes.extra_ns[alike[members]])
-                is_alike = abs(np.log(spikes.extra_ns / typical)) <= np.log(_TIER)
-                return np.flatnonzero(on_beat & (is_alike | (spikes.extra_ns < typical))), period
+                phase = steps[alike[members[0]]] % period
+                on_beat = left & (steps % period == phase)
+                typical = np.median(extra_ns[alike[members]])
+                is_alike = abs(np.log(extra_ns / typical)) <= np.log(_TIER)
+                return np.flatnonzero(on_beat & (is_alike | (extra_ns < typical))), period
         if jitters:  # as something does that runs by the clock
             return alike, round(float(np.median(gaps)))
     return None
@@ -249,9 +235,8 @@ def _periods(*series: Ints) -> list[int]:
     """The commonest gaps, to the next spike or past a few."""
     found: set[int] = set()
     for steps in series:
-        gaps, counts = np.unique(
-            np.concatenate([steps[skip:] - steps[:-skip] for skip in (1, 2, 3)]), return_counts=True
-        )
+        apart = np.concatenate([steps[skip:] - steps[:-skip] for skip in (1, 2, 3)])
+        gaps, counts = np.unique(apart, return_counts=True)
         found.update(gaps[np.argsort(-counts, kind="stable")[:6]].tolist())
     return sorted(found - {0, 1})
 

@@ -10,7 +10,6 @@ from statistics import median_low
 import numpy as np
 import polars as pl
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from stepscope.analysis.measure.hangs.state import Outcome, RunState, Status
 from stepscope.analysis.model.runs.attempts import Attempt
@@ -192,8 +191,8 @@ def _steps(attempt: Attempt, outcome: Outcome, cut: int | None, free: Intervals)
     usual = int(np.median(net[is_timed])) if is_timed.any() else int(net.max())
     is_stall = net > _STALL_TIMES * usual + _STALL_NS  # such as an evaluation in no pause
     work = np.where(is_timed & ~is_stall, net, np.minimum(net, usual))
-    work[(steps["excluded"] == "failed").fill_null(False).to_numpy()] = 0
-    is_warm_up = (steps["excluded"] == "warmup").fill_null(False).to_numpy()
+    work[steps["excluded"].eq_missing("failed").to_numpy()] = 0
+    is_warm_up = steps["excluded"].eq_missing("warmup").to_numpy()
     is_redone = np.zeros(len(steps), bool) if cut is None else steps["step"].to_numpy() >= cut
     parts = {
         USEFUL: int(work[~is_redone].sum()),
@@ -267,22 +266,25 @@ class OwnCost(Struct):
 
 def own_cost(logs: Sequence[MeterLog]) -> OwnCost | None:
     """Returns what stepscope itself cost. None of it is in the job's step time or memory."""
-    costs = [astuple(_of_rank(log)) for log in logs]
-    if not costs:
+    if not logs:
         return None
-    captures, stall_s, slowed_s, sizes = zip(*costs, strict=True)
-    memory = max((size for size in sizes if size is not None), default=None)
-    return OwnCost(max(captures), max(stall_s), max(slowed_s), memory)
+    by_rank = [
+        [event for each in log.attempts for event in each.events_of(CaptureStatus) if event.time_ns]
+        for log in logs
+    ]
+    sizes = (event.details.memory_bytes for events in by_rank for event in events)
+    return OwnCost(
+        captures=max(map(len, by_rank)),
+        stall_s=max(sum(event.time_ns or 0 for event in events) for events in by_rank) / 1e9,
+        slowed_s=max(0, *map(_slowed_ns, logs)) / 1e9,
+        memory_bytes=max((size for size in sizes if size is not None), default=None),
+    )
 
 
-def _of_rank(log: MeterLog) -> OwnCost:
-    events = [e for attempt in log.attempts for e in attempt.events_of(CaptureStatus) if e.time_ns]
-    # A usual step is the one nearest before, since a slowdown may be what was captured.
+def _slowed_ns(log: MeterLog) -> int:
+    """A usual step is the one nearest before, since a slowdown may be what was captured."""
     is_timed, time = pl.col("excluded").is_null(), pl.col("time_ns")
     near = log.steps.select("time_ns", "excluded").filter(~is_timed | ~is_timed.shift(-1))
     usual = pl.when(is_timed).then(time).forward_fill().backward_fill()
     extra = (time - usual).filter(pl.col("excluded").is_in(["profiled", "counted"]))
-    slowed_ns = near.select(extra.sum()).item()
-    sizes = [size for event in events if (size := event.details.memory_bytes) is not None]
-    stall_ns = sum(event.time_ns or 0 for event in events)
-    return OwnCost(len(events), stall_ns / 1e9, max(slowed_ns, 0) / 1e9, max(sizes, default=None))
+    return int(near.select(extra.sum()).item())

@@ -59,7 +59,7 @@ def coincidences(logs: list[MeterLog], series: Series) -> list[Coincidence]:
     found = []
     for when, own in spans.items():
         inside = Intervals.of(*zip(*own, strict=True)).holds(series.keys)
-        if inside.any() and inside.mean() < 0.9:
+        if inside.any() and inside.mean() < _ALL:
             extra = series.ns[inside].sum() - inside.sum() * np.median(series.ns[~inside])
             found.append(Coincidence(when, inside, float(extra) / len(inside) / 1e6))
     return found
@@ -137,12 +137,9 @@ def read_history(logs: list[MeterLog]) -> StepHistory:
         *find_spikes(series, logarithms, cuts),
     ]
     changes.sort(key=lambda change: change.first)
-    patterns = [
-        _pattern(series, change, blamed, cuts, len(logs))
-        for change, blamed in zip(changes, blame(logs, series, changes), strict=True)
-    ]
-    beside = coincidences(logs, series)
-    for pattern, change in zip(patterns, changes, strict=True):
+    patterns, beside = [], coincidences(logs, series)
+    for change, blamed in zip(changes, blame(logs, series, changes), strict=True):
+        patterns.append(pattern := _pattern(series, change, blamed, cuts, len(logs)))
         for each in beside:
             if each.steps[change.changed].mean() >= _MOSTLY > each.steps[change.usual].mean():
                 pattern.coincides, pattern.cause = each.when, f"{pattern.cause}, {each.when}"
@@ -156,9 +153,8 @@ def _pattern(
     ongoing, last, weight = False, change.last, float(change.count or 0)
     if change.count is None:
         last, ongoing = _lasted(series, change, cuts)
-        weight = (
-            last + 1 - change.first - (change.last - change.first) / 2 * (change.kind == "drift")
-        )
+        ramp = change.last - change.first if change.kind == "drift" else 0
+        weight = last + 1 - change.first - ramp / 2
     pattern = Pattern(
         kind=change.kind,
         attempt=series.attempt(change.first),

@@ -21,9 +21,7 @@ def of_traces(steps: pl.DataFrame, matching: Matching) -> pl.DataFrame:
         return pl.DataFrame()
     steps = steps.filter(pl.col("rank").is_in(late["rank"].unique().implode()))
     # Several captures may number their steps alike; those are then judged together.
-    steps = steps.group_by("rank", "step").agg(
-        pl.col("time", *OF_LATENESS).mean(), repeats=pl.len()
-    )
+    steps = steps.group_by("rank", "step").agg(pl.mean("time", *OF_LATENESS), repeats=pl.len())
     steps = steps.join(late, on=["rank", "step"], how="left").with_columns(
         pl.col("late", "exposed_wait").fill_null(0) / pl.col("repeats"),
         step=pl.col("step") - by_rank(matching.step_shifts),
@@ -32,27 +30,17 @@ def of_traces(steps: pl.DataFrame, matching: Matching) -> pl.DataFrame:
     steps = steps.filter(pl.len().over("step") > 1)  # alone in a step, a rank is never late
     # A rank that waited passes that lateness on, and one delay shows in each of its groups.
     own = (pl.col("late") - pl.col("exposed_wait")).clip(0)
-    return steps.with_columns(
-        late=pl.min_horizontal(own, pl.col("exposed_wait").max().over("step"))
-    )
+    return steps.with_columns(late=pl.min_horizontal(own, pl.max("exposed_wait").over("step")))
 
 
 def _late_arrivals(rows: pl.DataFrame) -> pl.DataFrame:
-    rows = rows.drop_nulls("instance").with_columns(
-        exposed_wait=pl.min_horizontal("wait", "exposed")
-    )
-    after_typical = pl.col("start") - pl.col("start").sort().get((pl.len() - 1) // 2).over(
-        "instance"
-    )
+    typical = pl.col("start").sort().get((pl.len() - 1) // 2).over("instance")
     # A wait that compute hides costs nothing.
-    exposed_share = (
-        (pl.col("exposed_wait").sum() / pl.col("wait").sum()).fill_nan(0).over("instance")
-    )
-    return (
-        rows.with_columns(late=after_typical.clip(0) * exposed_share)
-        .group_by("rank", step="counted_step")
-        .agg(pl.col("late", "exposed_wait").sum())
-    )
+    exposed = pl.min_horizontal("wait", "exposed")
+    exposed_share = (exposed.sum() / pl.sum("wait")).fill_nan(0).over("instance")
+    late = (pl.col("start") - typical).clip(0) * exposed_share
+    rows = rows.drop_nulls("instance").with_columns(late=late, exposed_wait=exposed)
+    return rows.group_by("rank", step="counted_step").agg(pl.sum("late", "exposed_wait"))
 
 
 def of_stages(steps: pl.DataFrame, matching: Matching, mesh: Mesh) -> pl.DataFrame:
@@ -129,14 +117,12 @@ def around(timed: pl.DataFrame, profiled: pl.DataFrame, count: int) -> pl.DataFr
         return timed
     last = profiled.sort("attempt", "step").row(-1, named=True)
     distance = (pl.col("step") - last["step"]).abs()
-    return timed.filter(pl.col("attempt") == last["attempt"]).filter(
-        distance.rank("dense") <= count
-    )
+    return timed.filter(attempt=last["attempt"]).filter(distance.rank("dense") <= count)
 
 
 def with_traced(metered: pl.DataFrame, traced: pl.DataFrame) -> pl.DataFrame | None:
     """The frame of `of_meter` with the traced steps; None unless both are of the same ranks."""
-    if traced.is_empty() or set(traced["rank"]) != set(metered["rank"]):
+    if set(traced["rank"]) != set(metered["rank"]):
         return None
     traced = traced.with_columns(step=-pl.col("step").rank("dense").cast(pl.Int64))
     columns = ("rank", "step", "time", "late", *OF_LATENESS)

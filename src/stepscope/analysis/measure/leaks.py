@@ -33,15 +33,15 @@ _MOST_READINGS = 10_000
 _FEWEST_RISES = 8
 
 
-class Leak(Struct, frozen=True, kw_only=True):
+class Leak(Struct, frozen=True):
     rank: int | None
     on_device: bool
     per_step: float
+    steps: int  # over which it was seen
     peak: int
     size: int | None  # of the device, or the limit of the host
-    steps_left: int | None
+    steps_left: int | None = None
     last_step: int | None = None  # in the meter's numbers
-    steps: int  # over which it was seen
     owners: list[Owner] = []
     holder: Literal["tensors", "cache", "workers"] = "tensors"
 
@@ -53,16 +53,8 @@ class Leak(Struct, frozen=True, kw_only=True):
 
     def explains(self, failure: FailedAllocation) -> bool:
         """Whether what it has kept would have been room enough."""
-        kept = self.per_step * self.steps
-        return kept >= max(
-            failure.requested - (failure.device_free or 0), _GROWTH_SHARE * self.peak
-        )
-
-
-class _MemorySeries(NamedTuple):
-    steps: Ints
-    levels: Ints  # 0 where none was taken
-    excluded: pl.Series
+        short = failure.requested - (failure.device_free or 0)
+        return self.per_step * self.steps >= max(short, _GROWTH_SHARE * self.peak)
 
 
 class _Rise(NamedTuple):
@@ -78,55 +70,45 @@ def find_leaks(usages: list[MemoryUsage], logs: list[MeterLog]) -> list[Leak]:
     for leak in metered:
         alike = [other for other in recorded if other.on_device == leak.on_device]
         same = [other for other in alike if other.rank == leak.rank] or alike
-        leaks.append(
-            replace(leak, owners=same[0].owners) if same and leak.holder == "tensors" else leak
-        )
+        owners = same[0].owners if same and leak.holder == "tensors" else []
+        leaks.append(replace(leak, owners=owners))
     seen = {(leak.rank, leak.on_device) for leak in metered}
     leaks += [leak for leak in recorded if (leak.rank, leak.on_device) not in seen]
-    return sorted(
-        leaks, key=lambda leak: (leak.steps_left is None, leak.steps_left, -leak.per_step)
-    )
+    return sorted(leaks, key=lambda own: (own.steps_left is None, own.steps_left, -own.per_step))
 
 
 def _matters(rise: _Rise, peak: int, room: int | None = None) -> bool:
-    least = min(
-        _LARGE_GROWTH, _GROWTH_SHARE * peak, np.inf if room is None else room / _LONG_RUN_STEPS
-    )
+    filling = np.inf if room is None else room / _LONG_RUN_STEPS
+    least = min(_LARGE_GROWTH, _GROWTH_SHARE * peak, filling)
     has_added_up = rise.per_step * rise.steps >= max(_LARGE_SHARE * peak, _LARGE_TOTAL)
     return bool(rise.per_step >= max(least, _SLIGHTEST_GROWTH) or has_added_up)
 
 
 def _recorded(usage: MemoryUsage) -> Leak | None:
     peak, growth = usage.peak.allocated, usage.growth
-    if not growth or not _matters(_Rise(growth.per_step, growth.steps), peak):
+    if not growth or not _matters(rise := _Rise(growth.per_step, growth.steps), peak):
         return None
     size = None if usage.is_lower_bound else usage.device_memory
-    peak = (growth.of_reserved and usage.peak_reserved) or peak
-    return Leak(
-        rank=usage.rank,
-        on_device=usage.on_device,
-        per_step=growth.per_step,
-        peak=peak,
-        size=size,
-        steps_left=max(size - peak, 0) // growth.per_step
-        if size and not growth.of_reserved
-        else None,
-        steps=growth.steps,
-        owners=growth.owners,
-        holder="cache" if growth.of_reserved else "tensors",
-    )
+    leak = Leak(usage.rank, usage.on_device, *rise, peak, size, owners=growth.owners)
+    if growth.of_reserved:
+        return replace(leak, peak=usage.peak_reserved or peak, holder="cache")
+    return replace(leak, steps_left=max(size - peak, 0) // growth.per_step) if size else leak
 
 
 def highest_mark(log: MeterLog) -> int:
-    return int(_latest(log, "peak_memory_bytes").levels.max(initial=0))
+    return _highest(_latest(log, "peak_memory_bytes"))
 
 
-def _latest(log: MeterLog, *columns: str) -> _MemorySeries:
-    """Of the first column that was logged. An earlier attempt may have run other code."""
+def _highest(readings: pl.DataFrame) -> int:
+    return int(ints(readings, "level", 0).max(initial=0))
+
+
+def _latest(log: MeterLog, *columns: str) -> pl.DataFrame:
+    """The `level` is the first column that was logged. Earlier attempts may have run other code."""
     steps = log.steps
     column = next((name for name in columns if steps[name].count()), columns[0])
-    steps = steps[int(np.searchsorted(steps["attempt"].to_numpy(), log.attempts[-1].index)) :]
-    return _MemorySeries(ints(steps, "step"), ints(steps, column, 0), steps["excluded"])
+    first = int(np.searchsorted(steps["attempt"].to_numpy(), log.attempts[-1].index))
+    return steps.select("step", "excluded", level=column)[first:]
 
 
 def _on_devices(logs: list[MeterLog]) -> Iterator[Leak]:
@@ -134,15 +116,14 @@ def _on_devices(logs: list[MeterLog]) -> Iterator[Leak]:
         peak, size = highest_mark(log), log.attempts[-1].memory_bytes
         room = max(size - peak, 0) if size and peak else None
         # A leak stays out of the high-water mark until it passes an earlier, higher peak.
-        steps = _latest(log, "allocated_bytes", "peak_memory_bytes")
-        if (rise := _lasting_rise(steps)) and _matters(rise, peak, room):
+        rise = _lasting_rise(_latest(log, "allocated_bytes", "peak_memory_bytes"))
+        if rise and _matters(rise, peak, room):
             left = None if room is None else int(room / rise.per_step)
             yield _metered(log, rise, True, peak, size, left)
-        elif rise := _lasting_rise(steps := _latest(log, "reserved_bytes")):
-            peak = int(steps.levels.max())
-            room = max(size - peak, 0) if size else None
+        elif rise := _lasting_rise(reserved := _latest(log, "reserved_bytes")):
+            peak = _highest(reserved)
             # A cache that fills the device is emptied and starts again, which costs only time.
-            if _matters(rise, peak, room):
+            if _matters(rise, peak, max(size - peak, 0) if size else None):
                 yield replace(_metered(log, rise, True, peak, size, None), holder="cache")
 
 
@@ -150,16 +131,13 @@ def _on_hosts(logs: list[MeterLog]) -> Iterator[Leak]:
     """The ranks of a machine fill it together."""
     machines: dict[str | None, list[tuple[MeterLog, int, _Rise | None]]] = defaultdict(list)
     for log in logs:
-        steps = _latest(log, "rss_bytes", *(["peak_memory_bytes"] if log.device is None else []))
-        level = int(steps.levels.max(initial=0))
-        rise = _lasting_rise(steps, _uncaptured(steps)) if level else None
-        machines[log.attempts[-1].host].append((log, level, rise))
+        readings = _latest(log, "rss_bytes", *(["peak_memory_bytes"] if log.device is None else []))
+        rise = _lasting_rise(_uncaptured(readings))
+        machines[log.attempts[-1].host].append((log, _highest(readings), rise))
     for ranks in machines.values():
         pace = sum(rise.per_step for _, _, rise in ranks if rise)
         for log, level, rise in ranks:
-            start, beat = log.attempts[-1].start, log.attempts[-1].heartbeat
-            size = start.host_memory_bytes if start else None
-            room = beat.host_available_bytes if beat else None
+            size, room = _host_memory(log)
             if room is None and size:
                 room = max(size - sum(held for _, held, _ in ranks), 0)
             is_large = rise and rise.per_step * rise.steps >= _HOST_GROWTH_SHARE * level
@@ -170,44 +148,39 @@ def _on_hosts(logs: list[MeterLog]) -> Iterator[Leak]:
 
 def _in_workers(logs: list[MeterLog]) -> Iterator[Leak]:
     for log in logs:
-        attempt = log.attempts[-1]
         lives = defaultdict(list)  # workers may end with each epoch, and their memory with them
-        for event in attempt.events_of(WorkersMemory):
+        for event in log.attempts[-1].events_of(WorkersMemory):
             lives[event.details.pid].append((event.step or 0, event.details.bytes))
         steps, levels = np.array(max(lives.values(), key=len, default=[(0, 0)])).T
         if (rise := _rise(steps, levels)) and _matters(rise, level := int(levels.max())):
-            room = attempt.heartbeat and attempt.heartbeat.host_available_bytes
+            size, room = _host_memory(log)
             left = int(room / rise.per_step) if room else None
-            size = attempt.start.host_memory_bytes if attempt.start else None
             yield replace(_metered(log, rise, False, level, size, left), holder="workers")
+
+
+def _host_memory(log: MeterLog) -> tuple[int | None, int | None]:
+    """Returns its limit, and what was last available."""
+    start, beat = log.attempts[-1].start, log.attempts[-1].heartbeat
+    return start.host_memory_bytes if start else None, beat.host_available_bytes if beat else None
 
 
 def _metered(
     log: MeterLog, rise: _Rise, on_device: bool, peak: int, size: int | None, left: int | None
 ) -> Leak:
-    return Leak(
-        rank=log.rank,
-        on_device=on_device,
-        per_step=rise.per_step,
-        peak=peak,
-        size=size,
-        steps_left=left,
-        last_step=log.steps["step"][-1],
-        steps=rise.steps,
-    )
+    return Leak(log.rank, on_device, *rise, peak, size, left, last_step=log.steps["step"][-1])
 
 
-def _uncaptured(readings: _MemorySeries) -> slice:
+def _uncaptured(readings: pl.DataFrame) -> pl.DataFrame:
     """The longest run of steps that no capture interrupts: the profiler takes host memory."""
-    captured = np.flatnonzero(readings.excluded.eq_missing("profiled").to_numpy())
-    edges = np.r_[-1, captured, len(readings.steps)]
+    captured = np.flatnonzero(readings["excluded"].eq_missing("profiled").to_numpy())
+    edges = np.r_[-1, captured, len(readings)]
     longest = int(np.diff(edges).argmax())
-    return slice(edges[longest] + 1, edges[longest + 1])
+    return readings[edges[longest] + 1 : edges[longest + 1]]
 
 
-def _lasting_rise(readings: _MemorySeries, part: slice | None = None) -> _Rise | None:
+def _lasting_rise(readings: pl.DataFrame) -> _Rise | None:
     """Since the start-up, or else since late in a long run."""
-    steps, levels = readings.steps[part or ...], readings.levels[part or ...]
+    steps, levels = ints(readings, "step"), ints(readings, "level", 0)
     for fewest, share in ((_FEWEST_STEPS, 1 / 4), (_FEWEST_FOR_LATE, 3 / 4)):
         first = int(share * len(steps))
         if len(steps) >= fewest and (rise := _rise(steps[first:], levels[first:])):

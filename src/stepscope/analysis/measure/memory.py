@@ -13,8 +13,6 @@ from stepscope.common.records.snapshot_notes import ModelPart
 from stepscope.common.text import format_bytes as size
 from stepscope.trace.meter_schema import MeterLog
 
-_GRACE_NS = 10**9
-
 FULL_SHARE = 0.9  # the context, library buffers and fragments need the rest
 RECORD = "`stepscope run --memory-stacks`"
 _ENOUGH_SHARE = 0.1  # of the memory in use; an easier fix that frees this much is preferred
@@ -22,6 +20,7 @@ _STRANDED_SHARE = 0.05  # with less, the next allocation would fail instead
 _MODEL_SHARE = 0.75  # of a device, so that a step has room beside its share of the model
 _USABLE_SHARE = 0.99  # the context takes the rest
 _OUTSIDE_SHARE = 0.2
+_GRACE_NS = 10**9  # for a snapshot that is written after its log's end
 _SEGMENT_BYTES = 20 << 20  # a smaller request may take this much of the device
 
 
@@ -90,7 +89,7 @@ def _steps_of_process(log: MeterLog, when: int) -> pl.DataFrame:
 def what_happened(usage: MemoryUsage) -> str:
     if failure := usage.failure:
         free = "" if failure.device_free is None else f" and {size(failure.device_free)} free"
-        went_on = " The script caught the error and went on." * failure.went_on
+        went_on = " The script caught the error and went on." if failure.went_on else ""
         return (
             f"Memory ran out{_when(usage, failure.moment)}: {size(failure.requested)} was asked "
             f"for, with {size(failure.moment.allocated)} in use{free}.{went_on}"

@@ -24,7 +24,7 @@ class MeteredRegion(Struct):
     share: float
 
 
-def metered_regions(logs: list[MeterLog]) -> list[MeteredRegion]:
+def _regions(logs: list[MeterLog]) -> list[MeteredRegion]:
     """Means over the ranks that have the region, the longest first."""
     sums: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
     for log in (log for log in logs if log.regions):
@@ -133,7 +133,7 @@ def summarise(logs: list[MeterLog], mesh: Mesh | None = None) -> MeterSummary | 
         mfu_unknown=None if known("mfu") else _why_no_mfu(ranks, logs),
         metrics={key: _over_ranks(key, ranks) for key in FIGURES},
         pauses=_pauses(logs),
-        regions=metered_regions(logs),
+        regions=_regions(logs),
         ranks=ranks,
     )
 
@@ -238,10 +238,7 @@ def _pauses(logs: list[MeterLog]) -> list[Pause]:
     sums = [pl.len().alias("count"), (_TIME.sum() / 1e6).alias("total_ms")]
     by_rank = pl.concat([log.pauses.group_by("name").agg(sums) for log in logs])
     longest_first = by_rank.sort("total_ms", "name", descending=[True, False])
-    return [
-        Pause(*row)
-        for row in longest_first.unique("name", keep="first", maintain_order=True).rows()
-    ]
+    return [Pause(*row) for row in longest_first.filter(pl.col("name").is_first_distinct()).rows()]
 
 
 def curves(

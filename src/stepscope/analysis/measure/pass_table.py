@@ -84,9 +84,8 @@ class PassReplay:
         shift, never = ints(ranks, "shift"), np.full(len(ranks), 2 * NEVER)
         owners = np.r_[np.tile(ints(ranks, "rank"), 2), np.tile(ints(rows, "rank"), 2)]
         times = np.r_[-never, never, ints(rows, "needed_at"), ints(rows, "start")]
-        own = np.r_[
-            ints(ranks, "own_begins") + shift, ints(ranks, "own_ends") + shift, needs, arrivals
-        ]
+        begins, ends = ints(ranks, "own_begins") + shift, ints(ranks, "own_ends") + shift
+        own = np.r_[begins, ends, needs, arrivals]
         nodes = np.r_[self._begins, self._ends, ints(rows, "need"), ints(rows, "arrival")]
         order = np.lexsort((times, owners))
         owners, own, nodes = owners[order], np.maximum.accumulate(own[order]), nodes[order]
@@ -147,12 +146,9 @@ class PassTable:
         step, spans = _step(self.matching), self.passes.group_by("rank")
         within = spans.agg(since=pl.min("step_start"), until=pl.max("step_end"))
         overlaps = (pl.col("end") >= pl.col("since")) & (pl.col("start") <= pl.col("until"))
+        chosen = pl.col("step").is_in(self.steps) & overlaps
         rows = self.matching.rows.collect(
-            lambda batch: (
-                batch.with_columns(step)
-                .join(within, on="rank")
-                .filter(pl.col("step").is_in(self.steps), overlaps)
-            )
+            lambda batch: batch.with_columns(step).join(within, on="rank").filter(chosen)
         )
         return rows.sort("serial")
 
@@ -182,19 +178,15 @@ def find_pass_table(ranks: Sequence[Rank], mesh: Mesh, matching: Matching) -> Pa
     frames: list[pl.DataFrame] = []
     for rank in ranks:
         shifted = pl.col("step") - matching.step_shifts.get(rank.number, 0)
-        found = [
-            window.passes.with_columns(
-                shifted, pl.col(_TIMES) + matching.offsets.get(rank.number, 0)
-            )
+        aligned = pl.col(_TIMES) + matching.offsets.get(rank.number, 0)
+        is_wanted = pl.col("step").is_in(frames[0]["step"].unique().implode()) if frames else True
+        found = (
+            each.with_columns(shifted, aligned).filter(is_wanted)
             for window in rank.timed
-            if window.passes is not None
+            if (each := window.passes) is not None
             and (not window.device_events or window.collectives["on_device"].all())
-        ]
-        wanted = frames[0]["step"].unique().implode() if frames else pl.col("step").implode()
-        own = max(
-            (each.filter(pl.col("step").is_in(wanted)) for each in found), key=len, default=None
         )
-        if own is None or own.is_empty():
+        if (own := max(found, key=len, default=None)) is None or own.is_empty():
             return None
         frames.append(own.with_columns(**_place(rank.number, mesh)))
     passes = pl.concat(frames).with_columns(
@@ -238,22 +230,15 @@ def _of_a_pipeline(workers: PassTable) -> pl.DataFrame:
     """Where no range names the passes, the messages tell which are real, and their chunks."""
     if (passes := workers.passes)["chunk"].count() or workers.pairs.is_empty():
         return passes
-    received = (
-        workers.collectives[workers.pairs["recv"]]
-        .group_by("rank", "step")
-        .agg(pl.len(), arrived=pl.min("end"))
-    )
+    receives = workers.collectives[workers.pairs["recv"]]
+    received = receives.group_by("rank", "step").agg(pl.len(), arrived=pl.min("end"))
     passes = passes.join(received, on=["rank", "step"], how="left", maintain_order="left")
-    passes = passes.filter(
-        (pl.col("stage") == 0) | (pl.col("end") > pl.col("arrived")).fill_null(True)
-    )
+    has_input = (pl.col("end") > pl.col("arrived")).fill_null(True)
+    passes = passes.filter((pl.col("stage") == 0) | has_input)
     first = passes.filter(stage=0, kind="backward").group_by("rank", "step")
     counts = first.agg(count=pl.len(), received=pl.first("len")).drop_nulls()
-    chunks = (
-        _chunks(*counts.group_by("count", "received").len().sort("len").row(-1)[:2])
-        if len(counts)
-        else 1
-    )
+    usual = counts.group_by("count", "received").len().sort("len")
+    chunks = _chunks(*usual.row(-1)[:2]) if len(usual) else 1
     # Interleaving takes a micro-batch for each stage through one chunk, and then the next.
     turn, stages = pl.int_range(pl.len()).over("rank", "step", "kind"), pl.max("stage") + 1
     chunk = turn // stages % chunks

@@ -82,22 +82,11 @@ class Schedule(NamedTuple):
                     if place == last and not backward:
                         ready[True, last, number] = free[stage]
                     else:
-                        ready[backward, place + 1 - 2 * backward, number] = (
-                            free[stage] + transfer_ns
-                        )
+                        following = place - 1 if backward else place + 1
+                        ready[backward, following, number] = free[stage] + transfer_ns
             if not any(queues):
                 break
         return np.asarray(np.max(free, axis=0))
-
-
-def _recognise(directions: list[list[bool]], microbatches: int, chunks: int) -> Schedule | None:
-    """`directions` says for each stage which of its passes, in order, ran backward."""
-    for name in (INTERLEAVED,) if chunks > 1 else (ONE_F_ONE_B, GPIPE):
-        schedule = Schedule(name, len(directions), microbatches, chunks)
-        orders = (schedule.order(stage) for stage in range(schedule.stages))
-        if schedule.is_possible and [[p.backward for p in own] for own in orders] == directions:
-            return schedule
-    return None
 
 
 @dataclass(frozen=True)
@@ -138,10 +127,8 @@ class Pipeline:
         places = tuple(ints(means, key) for key in keys)
         took[places], between[places] = means["took"], means["between"]
         received = workers.collectives[workers.pairs["recv"]]
-        transfer, shrink = (
-            received["transfer"].quantile(_USUAL) or 0,
-            now.microbatches / microbatches,
-        )
+        transfer = received["transfer"].quantile(_USUAL) or 0
+        shrink = now.microbatches / microbatches
         is_large = (received["bytes"].quantile(0.5) or 0) >= _BANDWIDTH_BOUND_BYTES
         before = now.duration(took + between, transfer)
         then = now._replace(microbatches=microbatches)
@@ -158,12 +145,8 @@ def find_pipeline(workers: PassTable) -> Pipeline | None:
     idle = _idle(passes, workers.collectives).sort("stage").partition_by("stage")
     spans = passes.group_by("pipeline", "step").agg(ns=pl.max("end") - pl.min("start"))
     slowest = spans.group_by("pipeline").agg(pl.sum("ns")).sort("ns", "pipeline")["pipeline"][-1]
-    return Pipeline(
-        workers,
-        _schedule(passes, workers),
-        [mean_ms(each, "idle") for each in idle],
-        workers.mesh.group(slowest, "pipeline"),
-    )
+    idle_ms, ranks = [mean_ms(own, "idle") for own in idle], workers.mesh.group(slowest, "pipeline")
+    return Pipeline(workers, _schedule(passes, workers), idle_ms, ranks)
 
 
 def _schedule(passes: pl.DataFrame, workers: PassTable) -> Schedule | None:
@@ -173,7 +156,13 @@ def _schedule(passes: pl.DataFrame, workers: PassTable) -> Schedule | None:
         list(Counter(map(tuple, own["kind"].to_list())).most_common(1)[0][0])
         for own in orders.sort("stage", "rank", "step").partition_by("stage")
     ]
-    return _recognise(usual, workers.microbatches, passes["chunk"].n_unique())
+    chunks = passes["chunk"].n_unique()
+    for name in (INTERLEAVED,) if chunks > 1 else (ONE_F_ONE_B, GPIPE):
+        schedule = Schedule(name, len(usual), workers.microbatches, chunks)
+        planned = (schedule.order(stage) for stage in range(schedule.stages))
+        if schedule.is_possible and [[each.backward for each in own] for own in planned] == usual:
+            return schedule
+    return None
 
 
 def _idle(passes: pl.DataFrame, collectives: pl.DataFrame) -> pl.DataFrame:

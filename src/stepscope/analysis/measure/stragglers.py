@@ -75,7 +75,7 @@ def weigh(
         return _joined(in_traces, [])
     in_logs = find_stragglers(lateness.of_meter(timed), usual, has_cpu_time=True)
     near = lateness.around(timed, profiled, _STEPS_AROUND_A_TRACE)
-    both = lateness.with_traced(lateness.of_meter(near), traced)
+    both = lateness.with_traced(lateness.of_meter(near), traced) if len(traced) else None
     if both is None or near["step"].n_unique() < _STEPS_TO_CLEAR_A_RANK:
         return _joined(in_traces, in_logs)
     in_both = unexcused(find_stragglers(both, usual))
@@ -100,9 +100,8 @@ def _logs_see(traced: Straggler, timed: pl.DataFrame, profiled: pl.DataFrame) ->
     """Logs can clear a rank only of lateness that they would show. Some waits are not timed."""
     if profiled.is_empty() or profiled["waited"].null_count():
         return traced.cause == "compute" and not timed["cpu"].null_count()
-    return any(
-        each.ranks == traced.ranks for each in find_stragglers(lateness.of_meter(profiled), None)
-    )
+    in_logs = find_stragglers(lateness.of_meter(profiled), None)
+    return any(each.ranks == traced.ranks for each in in_logs)
 
 
 def find_stragglers(
@@ -112,27 +111,23 @@ def find_stragglers(
     if steps.is_empty() or steps["rank"].n_unique() < 2:
         return []
     # Each rank is set against the typical one; of two, that is the quicker.
-    typical = pl.col("late", *OF_LATENESS).quantile(0.5, "lower").over("step")
-    steps = steps.with_columns(pl.col("late", *OF_LATENESS).fill_null(0))
-    steps = steps.with_columns(pl.col("late", *OF_LATENESS) - typical)
+    amounts = pl.col("late", *OF_LATENESS).fill_null(0)
+    steps = steps.with_columns(amounts - amounts.quantile(0.5, "lower").over("step"))
     ranks = steps.group_by("rank").agg(
-        pl.col("late", *OF_LATENESS).mean() / 1e6,
-        usually=pl.col("late").median() / 1e6,
+        amounts.mean() / 1e6,
         often=(pl.col("late") > _STEADY_SHARE / 2 * pl.col("time")).mean(),
         steps=pl.len(),
         stalls=(pl.col("input") > _STEADY_SHARE / 2 * pl.col("time")).sum(),
     )
     step_ms = mean_ms(steps, "time")
-    ranks = ranks.with_columns(
-        pl.col("late", *OF_LATENESS) - pl.col("late", *OF_LATENESS).quantile(0.5, "lower")
-    ).sort("late", "rank", descending=[True, False])
+    ranks = ranks.with_columns(amounts - amounts.quantile(0.5, "lower"))
+    ranks = ranks.sort("late", "rank", descending=[True, False])
     steady = (pl.col("often") >= _MOST_STEPS) & (pl.col("late") >= _STEADY_SHARE * step_ms)
     # A collection will recur. One stall in a loader may have been chance.
     recurs = (pl.col("stalls") != 1) | (pl.col("steps") < 3)
     measured = pl.max_horizontal("gc", pl.col("input") * recurs)
-    explained = (pl.min_horizontal(measured, "late") >= WORTHWHILE_SHARE * step_ms) & (
-        measured >= pl.col("late") / 2
-    )
+    explained = pl.min_horizontal(measured, "late") >= WORTHWHILE_SHARE * step_ms
+    explained &= measured >= pl.col("late") / 2
     if usual is not None:
         late_ranks = ranks.filter(steady)["rank"].to_list()
         steady = pl.col("rank").is_in(_stands_out(steps, late_ranks, usual))
@@ -146,16 +141,10 @@ def find_stragglers(
     if not _takes_turns(steps, suspects, step_ms):
         return named
     # Others' jitter in compute does not make one rank's wait for input or collections move.
-    cause = named[0].cause
-    stays = (
-        cause and cause in MEASURED and not _takes_turns(_through(cause, steps), suspects, step_ms)
-    )
-    return moving() or (named if stays else [])
-
-
-def _through(cause: str, steps: pl.DataFrame) -> pl.DataFrame:
-    """Keeps only the lateness that `cause` accounts for."""
-    return steps.with_columns(late=pl.min_horizontal("late", cause))
+    if (found := moving()) or (cause := named[0].cause) not in MEASURED:
+        return found
+    through_cause = steps.with_columns(late=pl.min_horizontal("late", cause))
+    return [] if _takes_turns(through_cause, suspects, step_ms) else named
 
 
 def _latest(steps: pl.DataFrame) -> pl.DataFrame:

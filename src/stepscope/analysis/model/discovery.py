@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import polars as pl
@@ -19,7 +19,8 @@ from stepscope.common.records.log_events import Groups
 from stepscope.trace.meter_schema import MeterLog
 from stepscope.trace.schema import ProcessGroup
 
-_Found = dict[int, dict[str, Ranks]]  # by rank and axis
+_Members = dict[tuple[int, str | None, str | None], Ranks | None]  # by `_GROUP`
+_GROUP = ("rank", "group", "group_ranks")  # a rank's group, by its name and its list as recorded
 _WHOLE_LIST = re.compile(r"\[\d{1,9}(, ?\d{1,9})*\]")  # NCCL cuts long ones short
 _IS_MESSAGE = pl.col("messages").is_not_null() | pl.col("collective").is_in(["send", "recv"])
 _LARGEST_WORLD = 1 << 20
@@ -46,9 +47,8 @@ def discover(
     traced: Sequence[Rank], logs: Sequence[MeterLog], stated: dict[str, int] | None
 ) -> tuple[Mesh, Matching]:
     """What the user states counts first, then what the job said, then what its traces show."""
-    rows = FrameBatches(
-        in_batches((r.number, stack(w.collectives for w in r.windows)) for r in traced)
-    )
+    by_rank = ((rank.number, stack(each.collectives for each in rank.windows)) for rank in traced)
+    rows = FrameBatches(in_batches(by_rank))
     messages = rows.collect(lambda batch: batch.drop_nulls("messages"))
     numbers = {*(rank.number for rank in traced), *(log.rank for log in logs)}
     sizes = [rank.identity.world_size for rank in traced]
@@ -68,7 +68,7 @@ def discover(
     groups = [*listed, *_implied_groups(mesh, numbers), world]
     axes = {each.ranks: mesh.axis_of(each.ranks[0], each.ranks) for each in groups}
     rows = _with_groups(rows, groups, axes)
-    used = rows.sums("rank", "group", "group_ranks", "group_size", messages=_IS_MESSAGE.sum())
+    used = rows.sums(*_GROUP, "group_size", messages=_IS_MESSAGE.sum())
     members = _members(used, listed, world)
     if not stated:
         mesh = _with_tensor_groups(mesh, traced, rows, members)
@@ -82,7 +82,7 @@ def discover(
     return mesh, matching
 
 
-def _declared(traced: Sequence[Rank], logs: Sequence[MeterLog]) -> _Found:
+def _declared(traced: Sequence[Rank], logs: Sequence[MeterLog]) -> dict[int, dict[str, Ranks]]:
     named = [
         (rank.number, axis_named(group.description), group.ranks)
         for rank in traced
@@ -94,7 +94,7 @@ def _declared(traced: Sequence[Rank], logs: Sequence[MeterLog]) -> _Found:
         for event in log.attempts[-1].events_of(Groups)
         for axis, ranks in event.details.ranks.items()
     ]
-    found: _Found = {}
+    found: dict[int, dict[str, Ranks]] = {}
     for rank, axis, ranks in named:
         if axis in SHARED_BATCH and rank in ranks:
             found.setdefault(rank, {})[axis] = ranks
@@ -128,12 +128,9 @@ def _implied_groups(mesh: Mesh, ranks: set[int]) -> list[ProcessGroup]:
     return [ProcessGroup(axis, axis, tuple(sorted(own))) for axis, own in dict.fromkeys(groups)]
 
 
-def _members(
-    used: pl.DataFrame, listed: list[ProcessGroup], world: ProcessGroup
-) -> dict[tuple[int, str | None, str | None], Ranks | None]:
-    """The ranks of each rank's groups, by their name and their list as recorded."""
+def _members(used: pl.DataFrame, listed: list[ProcessGroup], world: ProcessGroup) -> _Members:
     by_name = {(group.name, rank): group.ranks for group in listed for rank in group.ranks}
-    members: dict[tuple[int, str | None, str | None], Ranks | None] = {}
+    members: _Members = {}
     parsed: dict[str, Ranks] = {}
     for rank, name, text, size, _ in used.iter_rows():
         if text and text not in parsed and _WHOLE_LIST.fullmatch(text):
@@ -144,24 +141,16 @@ def _members(
 
 
 def _with_tensor_groups(
-    mesh: Mesh,
-    traced: Sequence[Rank],
-    rows: FrameBatches,
-    members: dict[tuple[int, str | None, str | None], Ranks | None],
+    mesh: Mesh, traced: Sequence[Rank], rows: FrameBatches, members: _Members
 ) -> Mesh:
     """Only tensor parallelism adds up activations in the midst of every forward pass."""
     reduces = pl.col("collective").is_in(["all_reduce", "reduce_scatter"]) & pl.col("in_forward")
     large = pl.col("elements") >= _FEWEST_ACTIVATIONS
     weight = large.cast(pl.Float64).fill_null(1 / _UNSIZED_REDUCTIONS)
-    counts = rows.sums("rank", "group", "group_ranks", where=reduces & IS_COUNTED, n=weight.sum())
+    counts = rows.sums(*_GROUP, where=reduces & IS_COUNTED, n=weight.sum())
     if counts.is_empty() or mesh.size("tensor") > 1:
         return mesh
-    passes = {
-        rank.number: sum(
-            len(w.passes.filter(kind="forward")) for w in rank.windows if w.passes is not None
-        )
-        for rank in traced
-    }
+    passes = {r.number: sum(len(own.filter(kind="forward")) for own in _passes(r)) for r in traced}
     groups = {
         group
         for rank, name, text, count in counts.iter_rows()
@@ -169,6 +158,10 @@ def _with_tensor_groups(
         if mesh.axis_of(rank, group) == "data" and not _is_named(traced, group)
     }
     return _added(mesh, "tensor", list(groups)) if len(_in_families(groups)) == 1 else mesh
+
+
+def _passes(rank: Rank) -> Iterator[pl.DataFrame]:
+    return (passes for window in rank.windows if (passes := window.passes) is not None)
 
 
 def _is_named(traced: Sequence[Rank], ranks: Ranks) -> bool:
@@ -191,44 +184,30 @@ def _judged(
     said = [event.details for log in logs for event in log.attempts[-1].events_of(Groups)]
     unnamed = {g.name for g in listed if len(g.ranks) < mesh.world_size}
     unnamed -= {g.name for g in listed if axis_named(g.description)}
-    doubtful = (
-        any(each.unexplained for each in said) if said else bool(unnamed & set(used["group"]))
-    )
+    doubtful = any(each.unexplained for each in said) if said else unnamed & set(used["group"])
     if doubtful or used["messages"].sum():
         return replace(mesh, known=False, notices=(Notice("layout_unknown", None, 1, _UNKNOWN),))
-    trains = any(w.passes is not None and len(w.passes) for r in traced for w in r.windows)
+    trains = any(len(passes) for rank in traced for passes in _passes(rank))
     return replace(mesh, known=bool(said) or trains)
 
 
 def _with_axes(
-    rows: FrameBatches,
-    mesh: Mesh,
-    members: dict[tuple[int, str | None, str | None], Ranks | None],
-    listed: list[ProcessGroup],
+    rows: FrameBatches, mesh: Mesh, members: _Members, listed: list[ProcessGroup]
 ) -> FrameBatches:
     experts = {group.name for group in listed if axis_named(group.description) == "expert"}
     is_plain = mesh.known and mesh.size("data") == mesh.world_size
-    axes = pl.DataFrame(
-        [
-            (
-                *key,
-                "expert"
-                if key[1] in experts
-                else mesh.axis_of(key[0], None if is_plain else ranks),
-            )
-            for key, ranks in members.items()
-        ],
-        {"rank": pl.Int64, "group": pl.Categorical, "group_ranks": pl.Categorical}
-        | {"axis": pl.Categorical},
-        orient="row",
-    )
-    keys = ["rank", "group", "group_ranks"]
+    found = []
+    for (rank, name, text), ranks in members.items():
+        along = "expert" if name in experts else mesh.axis_of(rank, None if is_plain else ranks)
+        found.append((rank, name, text, along))
+    schema = {"rank": pl.Int64()} | dict.fromkeys((*_GROUP[1:], "axis"), pl.Categorical())
+    axes = pl.DataFrame(found, schema, orient="row")
     between_stages = pl.col("messages").is_not_null() & pl.col("group").is_null()
     axis = pl.lit("pipeline" if mesh.stages > 1 else None, pl.Categorical)
     axis = pl.when(between_stages).then(axis).otherwise("axis")
     return rows.map(
         lambda batch: batch.join(
-            axes, on=keys, how="left", nulls_equal=True, maintain_order="left"
+            axes, on=_GROUP, how="left", nulls_equal=True, maintain_order="left"
         ).with_columns(axis=axis)
     )
 

@@ -113,7 +113,6 @@ def _shift_by_times(own: Ints, lead: Ints, clock: float | None) -> int:
     by_wall_clock = int(np.searchsorted(lead, own[0])) - int(np.searchsorted(own, lead[0]))
     shifts = sorted(range(1 - len(own), len(lead)), key=lambda s: abs(s - by_wall_clock))
     judge_spread = clock is None and len(own) >= 3
-
     period = (lead[-1] - lead[0]) / max(len(lead) - 1, 1)
 
     def cost(shift: int) -> float:
@@ -157,11 +156,8 @@ def find_offsets(rows: pl.DataFrame, delays: transfers.Delays) -> dict[int, int]
         island = {int(ints(left, "rank").min()): 0}
         while True:
             placed = pl.col("rank").is_in(list(island))
-            ends = (
-                left.filter(placed)
-                .group_by("instance")
-                .agg(at=(pl.col("end") + by_rank(island)).min())
-            )
+            at = (pl.col("end") + by_rank(island)).min()
+            ends = left.filter(placed).group_by("instance").agg(at=at)
             joining = left.filter(~placed).join(ends, on="instance")
             if joining.is_empty():
                 break

@@ -52,38 +52,29 @@ class Matching:
     @cached_property
     def step_shifts(self) -> dict[int, int]:
         """How much higher a rank numbers a step than the first rank does."""
-        shift = pl.col("counted_step") - pl.col("counted_step").sort_by("rank").first().over(
-            "instance"
-        )
+        step, known = pl.col("counted_step"), ["instance", "counted_step"]
+        shift = step - step.sort_by("rank").first().over("instance")
         counts = self.rows.collect(
-            lambda batch: (
-                batch.drop_nulls(["instance", "counted_step"]).group_by("rank", shift=shift).len()
-            )
+            lambda batch: batch.drop_nulls(known).group_by("rank", shift=shift).len()
         )
-        counts = (
-            counts.group_by("rank", "shift").sum().sort("len", "shift", descending=[True, False])
-        )
+        counts = counts.group_by("rank", "shift").sum()
+        counts = counts.sort("len", "shift", descending=[True, False])
         return dict(counts.unique("rank", keep="first").select("rank", "shift").iter_rows())
 
     @cached_property
     def exposed_waits(self) -> dict[int, int]:
         """Each rank's nanoseconds in counted steps in which it only waited for another."""
-        return dict(
-            self.rows.sums("rank", where=IS_COUNTED, ns=transfers.exposed_wait().sum()).rows()
-        )
+        sums = self.rows.sums("rank", where=IS_COUNTED, ns=transfers.exposed_wait().sum())
+        return dict(sums.rows())
 
     def within(self, collectives: Mapping[int, pl.DataFrame]) -> Excerpt:
         """Returns the matching of some of the same collectives, in the given order."""
         keys, chosen = ["rank", "start", "end"], pl.col("rank").is_in(list(collectives))
-        known = self.rows.collect(
-            lambda batch: batch.select(*keys, "instance", "wait", "transfer", was="serial").filter(
-                chosen
-            )
-        )
+        columns = *keys, "instance", "wait", "transfer"
+        known = self.rows.collect(lambda batch: batch.select(*columns, was="serial").filter(chosen))
         known = known.sort("was").unique(keys, maintain_order=True)
-        rows = _stack(collectives.items()).with_columns(
-            pl.col("start", "end") + by_rank(self.offsets)
-        )
+        aligned = pl.col("start", "end") + by_rank(self.offsets)
+        rows = _stack(collectives.items()).with_columns(aligned)
         rows = rows.join(known, on=keys, how="left", maintain_order="left")
         rows = rows.with_columns(_shared("instance"))
         pairs = transfers.renumbered(self.pairs, rows["was"])
@@ -108,6 +99,9 @@ def in_batches(collectives: Iterable[tuple[int, pl.DataFrame]]) -> Iterator[pl.D
 
 def match(rows: FrameBatches, messages: pl.DataFrame, pairs: pl.DataFrame) -> Matching:
     """Matches the rows of `in_batches` by group and order. `pairs` are places in `messages`."""
+    if not rows.height:
+        unknown = dict.fromkeys(("instance", "wait", "transfer"), pl.lit(None, pl.Int64))
+        return Matching(rows.map(lambda batch: batch.with_columns(**unknown)), {}, pairs)
     delays = transfers.quickest_delays(messages, pairs)
     rows = _by_instance(rows)
     offsets = find_offsets(shared := sample(rows), delays)
@@ -144,9 +138,8 @@ def _with_waits(rows: pl.DataFrame, of_messages: pl.DataFrame) -> pl.DataFrame:
     # Without metadata, different groups' collectives can line up by order. Time tells on them.
     last_arrival, duration = pl.col("start").max().over("instance"), pl.col("end") - pl.col("start")
     slack = CLOCK_SLACK_NS + duration.max().over("instance") // 2
-    too_early = (pl.col("end") + slack < last_arrival) & pl.col("collective").is_in(
-        [*SYNCHRONISING, "send_recv"]
-    )
+    too_early = pl.col("end") + slack < last_arrival
+    too_early &= pl.col("collective").is_in([*SYNCHRONISING, "send_recv"])
     rows = rows.with_columns(too_early=too_early).with_columns(
         instance=pl.when(~pl.col("too_early").any().over("instance")).then("instance")
     )

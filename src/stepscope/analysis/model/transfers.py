@@ -117,9 +117,7 @@ def find_chains(rows: pl.DataFrame, pairs: pl.DataFrame) -> list[Ranks]:
 def quickest_delays(rows: pl.DataFrame, pairs: pl.DataFrame) -> Delays:
     rows = rows.select("rank", "start", "end")
     sends, recvs = rows[pairs["send"]], rows[pairs["recv"]]
-    delays = pl.DataFrame(
-        {"a": sends["rank"], "b": recvs["rank"], "ns": recvs["end"] - sends["start"]}
-    )
+    delays = pl.select(a=sends["rank"], b=recvs["rank"], ns=recvs["end"] - sends["start"])
     return {(a, b): ns for a, b, ns in delays.group_by("a", "b").min().sort("a", "b").rows()}
 
 
@@ -168,9 +166,7 @@ def message_waits(rows: pl.DataFrame, pairs: pl.DataFrame) -> pl.DataFrame:
     usual = int(np.median(took[throughout])) if throughout.any() else 0
     seen = throughout | (blocked >= _SHORTEST_WAIT_NS)
     transfer[own] = np.where(seen, took, np.minimum(took, usual))
-    return pl.DataFrame(
-        {"serial": rows["serial"], "wait": ready - starts, "transfer": transfer}
-    ).filter(matched)
+    return rows.select("serial", wait=ready - starts, transfer=transfer).filter(matched)
 
 
 def both_ways(pairs: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:

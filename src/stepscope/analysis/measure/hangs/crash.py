@@ -43,17 +43,11 @@ _FIXES = {
 }
 
 
-def own_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame in the user's code, or failing that in a library's."""
+def place(frames: Sequence[Frame]) -> str | None:
+    """Names the user's innermost frame, or else a library's, as in "`upload` (train.py:41)"."""
     outside = [frame for frame in frames if not _PYTHON_OR_OURS.search(frame.file)]
     own = [frame for frame in outside if not _LIBRARY.search(frame.file)]
-    return next(iter(own or outside or frames), None)
-
-
-def place(frames: Sequence[Frame]) -> str | None:
-    """Names the user's innermost frame, as in "`upload_metrics` (train.py:41)"."""
-    frame = own_frame(frames)
-    if frame is None:
+    if (frame := next(iter(own or outside or frames), None)) is None:
         return None
     line = f"{PureWindowsPath(frame.file).name}:{frame.line}"  # which knows both slashes
     return line if frame.function == "<module>" else f"`{frame.function}` ({line})"
@@ -119,8 +113,7 @@ def find_crash(processes: Mapping[int, RankProcess], *, hung: bool) -> Crash | N
     own = {
         rank: end
         for rank, end in failed.items()
-        if not (end.is_from_a_peer or end.is_request)
-        and (end.how == "exception" or not (hung and processes[rank].stall))
+        if end.is_own and (end.how == "exception" or not (hung and processes[rank].stall))
     }
     if not own and (hung or not failed):
         return None

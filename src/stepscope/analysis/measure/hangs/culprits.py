@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple, TypeVar
 
@@ -49,11 +50,8 @@ def _unlike_pieces(made: dict[int, Call]) -> Mismatch | None:
     if not counts or max(counts.values()) == sum(map(bool, sizes.values())):
         return None
     piece = max(counts, key=lambda size: (size > 1, counts[size]))  # 1 may be a placeholder
-    odd = {
-        r: made[r]._replace(elements=max(own))
-        for r, own in sizes.items()
-        if own - {piece} == own != set()
-    }
+    lacking = {rank: max(own) for rank, own in sizes.items() if own and piece not in own}
+    odd = {rank: made[rank]._replace(elements=size) for rank, size in lacking.items()}
     return Mismatch(odd, {r: made[r]._replace(elements=piece) for r in made.keys() - odd})
 
 
@@ -119,33 +117,38 @@ class Culprits(NamedTuple):
     ranks: set[int]
     waits: Waits
     calls: OpenCalls
+    processes: Mapping[int, RankProcess]
     mismatch: Mismatch | None = None
+
+    def process(self, rank: int) -> RankProcess:
+        """Of a rank that left no file, nothing is known."""
+        return self.processes.get(rank) or RankProcess(rank)
 
 
 def blame(processes: Mapping[int, RankProcess], world_size: int) -> Culprits | None:
     """Finds the ranks behind a hang. Returns None if no rank waits or has stalled."""
     rings = {rank: process.ring for rank, process in processes.items() if process.ring}
     calls = OpenCalls(rings, world_size)
-    waits = graph.find_waits(calls)
+    waits = graph.WaitFinder(calls).waits()
     aborted = {r for r, p in processes.items() if p.end and p.end.name == "SIGABRT" and not p.stall}
     if mismatch := _find_mismatch(calls) or _find_larger_call(calls, aborted):
-        return Culprits("mismatch", set(mismatch.odd), waits, calls, mismatch)
+        return Culprits("mismatch", set(mismatch.odd), waits, calls, processes, mismatch)
 
     stalled = {rank for rank, process in processes.items() if process.stall}
-    waits |= _waits_in_stacks(processes, waits, world_size)
-    waits = graph.without_early_sends(waits)
+    waits = graph.without_early_sends(waits | _waits_in_stacks(processes, waits, world_size))
+    found = partial(Culprits, waits=waits, calls=calls, processes=processes)
     if roots := graph.roots(waits):
         if all(rank in waits for rank in roots) and len(roots) > 1:
-            return Culprits("unfinished", roots, waits, calls)
+            return found("unfinished", roots)
         idle = {rank for rank in stalled - waits.keys() if rank in rings and rings[rank].calls}
-        return Culprits("stuck", roots | idle | _idle_in_dumps(calls, stalled), waits, calls)
+        return found("stuck", roots | idle | _idle_in_dumps(calls, stalled))
     if cycle := graph.cycle(waits):
-        return Culprits("deadlock", _odd_ones(cycle, lambda rank: waits[rank].label), waits, calls)
+        return found("deadlock", _odd_ones(cycle, lambda rank: waits[rank].label))
     if stalled - waits.keys():
         silent = set(range(world_size)) - stalled
         odd = _odd_ones(stalled - waits.keys(), lambda rank: processes[rank].frames)
-        return Culprits("stuck", silent or odd, waits, calls)
-    return Culprits("unfinished", set(waits), waits, calls) if waits else None
+        return found("stuck", silent or odd)
+    return found("unfinished", set(waits)) if waits else None
 
 
 def grouped(ranks: Iterable[int], key: Callable[[int], _Key]) -> dict[_Key, list[int]]:

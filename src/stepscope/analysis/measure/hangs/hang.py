@@ -1,6 +1,5 @@
 """The account of a hang: one sentence, the fix, and who is where."""
 
-from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -57,84 +56,83 @@ class Hang(msgspec.Struct):
     groups: list[RankGroup]
 
 
-def describe(blame: Culprits, processes: Mapping[int, RankProcess]) -> Hang:
-    culprits = sorted(blame.ranks)
+def describe(blame: Culprits) -> Hang:
+    culprits, processes = sorted(blame.ranks), blame.processes
     stalls = {rank: p.stall for rank, p in processes.items() if p.stall}
     steps = [s.step for r, s in stalls.items() if r in blame.ranks and s.step is not None]
     steps = steps or [stall.step for stall in stalls.values() if stall.step is not None]
     known = [p.step for p in processes.values() if p.step is not None]
     step = min(steps) if steps else max(known, default=None)
     when = f" {at_step(step)}" if stalls or known else ""  # bare dumps know no steps
-    died = blame.cause == "stuck" and all(_has_died(processes.get(rank)) for rank in culprits)
+    died = blame.cause == "stuck" and all(_has_died(blame.process(rank)) for rank in culprits)
 
     if blame.mismatch:
-        summary = _mismatch(blame, blame.mismatch, processes, when)
+        summary = _mismatch(blame, blame.mismatch, when)
     elif blame.cause == "deadlock":
-        summary = _deadlock(blame, processes, when)
+        summary = _deadlock(blame, when)
     elif blame.cause == "unfinished":
         calls = grouped(culprits, lambda rank: blame.waits[rank].label)
         clauses = [f"{ranks(r, 'is', 'are all')} in {call}" for call, r in calls.items()]
         summary = f"{_joined(clauses)}{when}, which does not end{_victims(blame)}"
     else:
-        summary = _stuck(blame, processes, when) + _victims(blame)
+        summary = _stuck(blame, when) + _victims(blame)
 
-    fix: str = "died" if died else blame.cause
-    if fix == "stuck" and not blame.ranks & stalls.keys():
-        is_watched = all(rank in processes and processes[rank].seen_ns for rank in culprits)
-        fix = "silent" if is_watched else "no_stack"
-        fix = "device" if blame.ranks <= blame.calls.stale.keys() else fix
-    elif fix == "stuck" and all(_awaits_a_loader(processes.get(rank)) for rank in culprits):
-        fix = "loader"
-    elif fix == "stuck" and not blame.waits:
-        fix = "alone"
-    if fix == "unfinished" and not any(blame.calls.of_rank.values()):
-        fix = "connecting"
     return Hang(
         cause="died" if died else blame.cause,
         ranks=culprits,
         step=step,
         since_ns=min((processes[rank].stalled_ns for rank in stalls), default=None),
         summary=summary,
-        fix=_FIXES[fix].format(culprits=ranks(culprits)),
-        groups=_groups(blame, processes),
+        fix=_FIXES["died" if died else _fix(blame)].format(culprits=ranks(culprits)),
+        groups=_groups(blame),
     )
 
 
-def _has_died(process: RankProcess | None) -> bool:
+def _fix(blame: Culprits) -> str:
+    """Returns the key in `_FIXES`, where the culprits have not died."""
+    culprits = [blame.process(rank) for rank in blame.ranks]
+    if blame.cause == "unfinished" and not any(blame.calls.of_rank.values()):
+        return "connecting"
+    if blame.cause != "stuck":
+        return blame.cause
+    if all(map(_awaits_a_loader, culprits)):
+        return "loader"
+    if any(process.stall for process in culprits):
+        return "stuck" if blame.waits else "alone"
+    if blame.ranks <= blame.calls.stale.keys():
+        return "device"
+    return "silent" if all(process.seen_ns for process in culprits) else "no_stack"
+
+
+def _has_died(process: RankProcess) -> bool:
     """A rank that a launcher stopped once the others had timed out was alive during the hang."""
-    end = process.end if process and not process.stall else None
-    return end is not None and not end.is_from_a_peer and not end.is_request
+    return not process.stall and process.end is not None and process.end.is_own
 
 
-def _awaits_a_loader(process: RankProcess | None) -> bool:
-    return any(
-        frame.function == "_try_get_data" and frame.file.endswith("dataloader.py")
-        for frame in (process.frames if process else ())
-    )
+def _awaits_a_loader(process: RankProcess) -> bool:
+    frames = (frame for frame in process.frames if frame.function == "_try_get_data")
+    return any(frame.file.endswith("dataloader.py") for frame in frames)
 
 
-def _stuck(blame: Culprits, processes: Mapping[int, RankProcess], when: str) -> str:
+def _stuck(blame: Culprits, when: str) -> str:
     def state(rank: int) -> tuple[str, str]:
         """What to say of one such rank, and of several."""
-        process = processes.get(rank)
-        if process and process.stall:
-            how = ", with the GIL held," if process.stall.holds_gil else ""
-            how = how or ", waiting for a DataLoader's worker," * _awaits_a_loader(process)
+        process = blame.process(rank)
+        if process.stall:
+            how = ", waiting for a DataLoader's worker," if _awaits_a_loader(process) else ""
+            how = ", with the GIL held," if process.stall.holds_gil else how
             where = f" in {found}" if (found := place(process.frames)) else ""
             return f"is stuck{where}{how}{when}", f"are stuck{where}{how}{when}"
-        if process and process.end and _has_died(process):
-            end = process.end
-            how = {"finished": "finished early", "vanished": "died"}.get(end.how, "died")
+        if (end := process.end) and _has_died(process):
+            how = "finished early" if end.how == "finished" else "died"
             said = f"{how} ({end.name}){when}" if end.name else how + when
-        elif rank in blame.calls.stale:
-            said = (
-                f"stopped on the device, at or before {blame.calls.label(blame.calls.stale[rank])}"
-            )
-        elif process and process.ring:
+        elif call := blame.calls.stale.get(rank):
+            said = f"stopped on the device, at or before {blame.calls.label(call)}"
+        elif process.ring:
             said = f"stopped calling collectives{when}"
-        elif process and not process.end:
+        elif rank in blame.processes and not end:
             said = f"went silent{when}"
-        elif process and process.pause:
+        elif process.pause:
             said = f"stayed in the pause `{process.pause}`{when}"
         else:
             said = f"left no dump, and may never have arrived{when}"
@@ -156,20 +154,18 @@ def _victims(blame: Culprits) -> str:
     return text
 
 
-def _deadlock(blame: Culprits, processes: Mapping[int, RankProcess], when: str) -> str:
+def _deadlock(blame: Culprits, when: str) -> str:
     involved = blame.ranks.union(*{blame.waits[rank].ranks for rank in blame.ranks})
     parties = grouped(involved, lambda rank: blame.waits[rank][:2])
     clauses = [
         f"{ranks(members, 'waits', 'wait')} for {ranks(awaited)} in {call}"
-        + _from(members[0], blame, processes)
+        + _from(members[0], blame)
         for (call, awaited), members in sorted(parties.items(), key=lambda p: len(p[1]))
     ]
     return f"deadlock{when}: {_joined(clauses)}"
 
 
-def _mismatch(
-    blame: Culprits, found: Mismatch, processes: Mapping[int, RankProcess], when: str
-) -> str:
+def _mismatch(blame: Culprits, found: Mismatch, when: str) -> str:
     calls = found.odd | found.usual
     sized = len({call.operation for call in calls.values()}) == 1
 
@@ -180,7 +176,7 @@ def _mismatch(
         return call.operation + (f" on {call.elements:,} {call.dtype} elements" if sized else "")
 
     clauses = [
-        f"{ranks(members, 'calls', 'call')} {text}{_from(members[0], blame, processes)}"
+        f"{ranks(members, 'calls', 'call')} {text}{_from(members[0], blame)}"
         for side in found
         for text, members in grouped(side, lambda rank: what(calls[rank])).items()
     ]
@@ -188,14 +184,14 @@ def _mismatch(
     return f"{label} differs between ranks{when}: {_joined(clauses)}"
 
 
-def _from(rank: int, blame: Culprits, processes: Mapping[int, RankProcess]) -> str:
-    found = place(_frames(rank, blame, processes)) if rank in blame.ranks else None
+def _from(rank: int, blame: Culprits) -> str:
+    found = place(_frames(rank, blame)) if rank in blame.ranks else None
     return f" from {found}" if found else ""
 
 
-def _frames(rank: int, blame: Culprits, processes: Mapping[int, RankProcess]) -> tuple[Frame, ...]:
+def _frames(rank: int, blame: Culprits) -> tuple[Frame, ...]:
     """Returns a rank's stack in the stall, or else the one that made its first open call."""
-    process = processes.get(rank, RankProcess(rank))
+    process = blame.process(rank)
     of_calls = [call.frames for call in blame.calls.of_rank.get(rank, [])[:1]]
     at_end = process.end.frames if process.end else ()
     return next(filter(None, [process.frames, *of_calls, at_end]), ())
@@ -207,17 +203,14 @@ def _joined(clauses: list[str]) -> str:
     return ", and ".join([", ".join(shown[:-1]), shown[-1]]) if len(shown) > 1 else shown[0]
 
 
-def _groups(blame: Culprits, processes: Mapping[int, RankProcess]) -> list[RankGroup]:
+def _groups(blame: Culprits) -> list[RankGroup]:
     """Ranks in calls of one name are one group, though each may wait for a peer of its own."""
     waits = {rank: wait for rank, wait in blame.waits.items() if wait.label}
-    involved = blame.ranks | waits.keys() | {rank for rank, p in processes.items() if p.stall}
+    stalled = {rank for rank, process in blame.processes.items() if process.stall}
+    labels = {rank: wait.label for rank, wait in waits.items()}
     alike = grouped(
-        involved,
-        lambda rank: (
-            rank in blame.ranks,
-            waits[rank].label if rank in waits else None,
-            _frames(rank, blame, processes),
-        ),
+        blame.ranks | waits.keys() | stalled,
+        lambda rank: (rank in blame.ranks, labels.get(rank), _frames(rank, blame)),
     )
     groups = [
         RankGroup(

@@ -45,16 +45,14 @@ def judge(
     hang = None
     if found:
         is_fatal = timed_out or (found.mismatch and any(end.how != "finished" for end in ends))
-        if is_fatal or _is_overdue(found, processes, world_size, horizon_ns):
-            hang = describe(found, processes)
+        if is_fatal or _is_overdue(found, world_size, horizon_ns):
+            hang = describe(found)
     crash = None if hang and hang.cause == "mismatch" else find_crash(processes, hung=bool(hang))
     if hang and not ended:
         return Outcome("hung", hang.summary, hang, crash)
     if hang and (not crash or hang.cause != "died"):
-        own = [end for end in ends if not (end.is_request or end.is_from_a_peer)]
-        failed = timed_out or any(
-            e.how in ("exception", "status") or e.name == "SIGABRT" for e in own
-        )
+        faults = [e for e in ends if e.how in ("exception", "status") or e.name == "SIGABRT"]
+        failed = timed_out or any(end.is_own for end in faults)
         return Outcome("failed" if failed else "killed", hang.summary, hang, crash, True)
     if crash:
         return Outcome("killed" if crash.killed else "failed", crash.summary, hang, crash, ended)
@@ -64,10 +62,9 @@ def judge(
     return Outcome("running", f"the job is running, {at_step(step)}")
 
 
-def _is_overdue(
-    found: Culprits, processes: Mapping[int, RankProcess], world_size: int, horizon_ns: int
-) -> bool:
+def _is_overdue(found: Culprits, world_size: int, horizon_ns: int) -> bool:
     """Whether a stall has outlasted its limit, and no rank is still getting on with something."""
+    processes = found.processes
     stalled = [(p.stall, (horizon_ns - p.stalled_ns) / 1e9) for p in processes.values() if p.stall]
     if not stalled:
         return False
@@ -163,7 +160,7 @@ def _of_dumps(rings: dict[int, Ring], notices: list[Notice]) -> Outcome:
         notices.append(Notice("dumps_missing", None, len(missing), message))
     processes = {rank: RankProcess(rank, dump=ring) for rank, ring in rings.items()}
     if found := blame(processes, size):
-        hang = describe(found, processes)
+        hang = describe(found)
         return Outcome("hung", hang.summary, hang, ended=True)
     answer = f"in {plural(len(rings), 'Flight Recorder dump')}, no rank waits for another"
     if missing:

@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from stepscope.trace.hang_schema import Call, Group, Ring
@@ -132,10 +132,8 @@ class OpenCalls:
         """A call that timed out is retired like any other, but some rank never came to it."""
         if call.state != "retired" or call.peer is not None:
             return call.is_pending
-        attendance = self.attendance(collective_of(call))
-        return bool(
-            attendance.absent or (attendance.unknown and self._is_pending(collective_of(call)))
-        )
+        _, absent, unknown, _ = self.attendance(collective_of(call))
+        return bool(absent or (unknown and self._is_pending(collective_of(call))))
 
     def _others_completed(self, call: Call) -> bool:
         if call.peer is not None:
@@ -159,11 +157,6 @@ class Wait(NamedTuple):
 
 
 Waits = dict[int, Wait]
-
-
-def find_waits(calls: OpenCalls) -> Waits:
-    """A rank waits in its oldest open call, because its device runs the later ones after it."""
-    return _Finder(calls).waits()
 
 
 def roots(waits: Waits) -> set[int]:
@@ -204,14 +197,14 @@ def without_early_sends(waits: Waits) -> Waits:
     }
 
 
-class _Finder:
+class WaitFinder:
+    """A rank waits in its oldest open call, because its device runs the later ones after it."""
+
     def __init__(self, calls: OpenCalls) -> None:
         self._calls = calls
         self._open = {rank: found for rank, found in calls.of_rank.items() if found}
-        self._collectives = {
-            collective_of(call) for found in self._open.values() for call in found
-            if call.peer is None
-        }  # fmt: skip
+        every = chain.from_iterable(self._open.values())
+        self._collectives = {collective_of(call) for call in every if call.peer is None}
         # A rank without a ring is taken for a victim if each of its groups waits for another.
         self._alibis: dict[int, set[int]] = defaultdict(set)
         suspects: set[int] = set()
@@ -224,9 +217,7 @@ class _Finder:
             del self._alibis[rank]
 
     def waits(self) -> Waits:
-        waits = {
-            rank: Wait("", frozenset(absent)) for rank, absent in self._alibis.items() if absent
-        }
+        waits = {rank: Wait("", frozenset(own)) for rank, own in self._alibis.items() if own}
         shared: dict[Collective, Wait] = {}
         for rank, (first, *_) in self._open.items():
             if first.peer is not None:

@@ -123,9 +123,8 @@ class Attempt:
         """After a failure, a new process may have resumed without saying so."""
         own, other = ((a.lead.start.pid, a.lead.start.process_start_ns) for a in (self, last))
         is_near = self.span[0] - last.span[1] < _LONGEST_DOWNTIME_NS
-        return (
-            last.is_unfinished and own != other and self.lead.folder == last.lead.folder and is_near
-        )
+        is_beside = self.lead.folder == last.lead.folder
+        return last.is_unfinished and own != other and is_beside and is_near
 
     def follows(self, last: "Attempt") -> bool:
         """Whether it began after the other ended. Each rank is compared by its own clock."""
@@ -143,12 +142,8 @@ class Attempt:
             jumps[process.rank] = clocks.find_jumps(steps, process.logged_pauses)
             ends[process.rank] = clocks.first_ends(Clock(jumps[process.rank]).convert(steps))
         ahead = clocks.find_offsets(ends)
-        return Attempt(
-            [
-                replace(p, clock=Clock(jumps.get(p.rank, ()), ahead.get(p.rank, 0)))
-                for p in self.processes
-            ]
-        )
+        known = {rank: Clock(jumps.get(rank, ()), ahead.get(rank, 0)) for rank in self.by_rank}
+        return Attempt([replace(each, clock=known[each.rank]) for each in self.processes])
 
 
 def find_attempts(logs: Iterable[MeterLog]) -> list[Attempt]:
@@ -184,11 +179,8 @@ def chain(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
     runs: list[list[Attempt]] = []
     for attempt in attempts:
         ended = [run for run in runs if attempt.follows(run[-1])]
-        run = max(
-            ended,
-            key=lambda run: (run[-1].lead.folder == attempt.lead.folder, run[-1].lead.made_ns),
-            default=None,
-        )
+        beside = [run for run in ended if run[-1].lead.folder == attempt.lead.folder]
+        run = max(beside or ended, key=lambda run: run[-1].lead.made_ns, default=None)
         if run and (attempt.resumes(run) or attempt.may_restart(run[-1])):
             run.append(attempt)
         else:

@@ -18,13 +18,7 @@ from stepscope.analysis.model.runs.attempts import (
     logs_of,
     side_by_side,
 )
-from stepscope.analysis.model.runs.clocks import (
-    MOST_SKEW_NS,
-    SECOND,
-    Span,
-    gap,
-    has_wall_clock,
-)
+from stepscope.analysis.model.runs.clocks import MOST_SKEW_NS, SECOND, Span, gap, has_wall_clock
 from stepscope.analysis.rank.window import Window
 from stepscope.common import markers
 from stepscope.common.errors import Notice, UsageError
@@ -59,9 +53,8 @@ class TrainingRun:
 
     @property
     def is_empty(self) -> bool:
-        return not (
-            self.windows or any(each.logged_count or each.is_unfinished for each in self.attempts)
-        )
+        began = any(each.logged_count or each.is_unfinished for each in self.attempts)
+        return not (self.windows or began)
 
     def __str__(self) -> str:
         if self.attempts and (log := self.attempts[-1].lead.log):
@@ -167,6 +160,10 @@ def process_of(window: Window) -> tuple[str | None, int | None]:
     return window.identity.host_name, window.identity.process
 
 
+def _sizes_differ(*world_sizes: int | None) -> bool:
+    return len(set(filter(None, world_sizes))) > 1
+
+
 def _span_of(windows: Sequence[Window]) -> Span:
     return min(each.span[0] for each in windows), max(each.span[1] for each in windows)
 
@@ -183,8 +180,9 @@ def _apart(window: Window, attempt: Attempt) -> int | None:
         born = min(start.process_start_ns or 0 for start in own)
         return apart if born - SECOND < window.span[1] and apart < MOST_SKEW_NS else None
     knows_all = attempt.pids and len(attempt.processes) >= lead.layout[0]
-    other_size = len({identity.world_size, lead.start.world_size} - {None}) > 1
-    if other_size or (knows_all and identity.process):
+    if _sizes_differ(identity.world_size, lead.start.world_size) or (
+        knows_all and identity.process
+    ):
         return None
     began = min(lead.made_ns, attempt.span[0]) - SECOND
     return apart if gap(window.span, (began, attempt.span[1] + _UNLOGGED_NS)) <= 0 else None
@@ -192,10 +190,7 @@ def _apart(window: Window, attempt: Attempt) -> int | None:
 
 def _joins(window: Window, series: list[Window]) -> bool:
     """Whether it is of the same run as these earlier windows of its rank or device."""
-    if window.identity.world_size and series[0].identity.world_size not in (
-        None,
-        window.identity.world_size,
-    ):
+    if _sizes_differ(window.identity.world_size, series[0].identity.world_size):
         return False
     beside = (other for other in reversed(series) if gap(window.span, other.span) <= 0)
     if other := next(beside, None):
@@ -209,7 +204,7 @@ def _joins(window: Window, series: list[Window]) -> bool:
 
 def _distance(lead: list[Window], other: list[Window]) -> Distance | None:
     first, second = lead[0], other[0]
-    if len({first.identity.world_size, second.identity.world_size} - {None}) > 1:
+    if _sizes_differ(first.identity.world_size, second.identity.world_size):
         return None
     apart = gap(_span_of(lead), _span_of(other))
     one_host = first.identity.host_name == second.identity.host_name

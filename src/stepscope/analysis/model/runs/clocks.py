@@ -62,9 +62,8 @@ def find_offsets(ends: dict[int, pl.DataFrame]) -> dict[int, int]:
     lead = max(ends.values(), key=len, default=pl.DataFrame())
     offsets = {rank: _offset(steps, lead) for rank, steps in ends.items()}
     # Of two clocks, the first rank's is taken.
-    usual = median_low(
-        [*offsets.values(), *list(offsets.values())[:1] * (1 - len(ends) % 2)] or [0]
-    )
+    votes = list(offsets.values()) or [0]
+    usual = median_low(votes if len(votes) % 2 else [votes[0], *votes])
     return {rank: ns - usual for rank, ns in offsets.items() if abs(ns - usual) > _LEAST_NS}
 
 

@@ -51,6 +51,10 @@ class End:
         """It was asked to stop: by a person, a scheduler, or a launcher that saw a rank fail."""
         return self.name in ("SIGTERM", "SIGINT", "SIGHUP", "KeyboardInterrupt")
 
+    @property
+    def is_own(self) -> bool:
+        return not (self.is_from_a_peer or self.is_request)
+
 
 class PauseSpan(NamedTuple):
     name: str
@@ -144,9 +148,8 @@ class RankProcess:
         pauses = [PauseSpan(name, at, at + ns) for name, at, ns in rows if at]
         beat = self.logged and self.logged.heartbeat
         if beat and beat.pause and beat.since_ns:  # it may never have ended
-            pauses.append(
-                PauseSpan(beat.pause, *map(self.clock.at_end, (beat.since_ns, beat.at_ns)))
-            )
+            since, until = map(self.clock.at_end, (beat.since_ns, beat.at_ns))
+            pauses.append(PauseSpan(beat.pause, since, until))
         return pauses
 
     def events(self, kind: type[Details]) -> list[EventLine[Details]]:
@@ -198,7 +201,7 @@ class RankProcess:
         if stall is None or stall.resumed_ns is None:
             return stall
         # A timeout's exception, on its way up the stack, looks like progress to the watchdog.
-        if end is None or not (end.is_from_a_peer or end.is_request):
+        if end is None or end.is_own:
             return None
         went_on = stall.step is not None and (self.step or 0) > stall.step + 1
         unwound = end.at_ns - self.clock.at_end(stall.resumed_ns) < _UNWINDING_NS

@@ -53,10 +53,8 @@ def _saves(attempts: Sequence[Attempt]) -> Iterator[_Saved]:
                 if SAVING.search(name):
                     yield _Saved(at, "", start, end, shift)
             for event in process.events(Save):
-                end, shift = (
-                    event.start_ns + (event.time_ns or 0),
-                    process.clock.in_step(0, event.step),
-                )
+                end = event.start_ns + (event.time_ns or 0)
+                shift = process.clock.in_step(0, event.step)
                 yield _Saved(at, event.details.path, event.start_ns, end, shift)
 
 

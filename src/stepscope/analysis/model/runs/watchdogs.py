@@ -47,11 +47,10 @@ def _began_ns(processes: _Processes) -> int:
 def _owns(process: RankProcess, watchdog: WatchdogLog) -> bool:
     clock = process.clock
     holds_gil = watchdog.stall and watchdog.stall.holds_gil  # and so noted no time
-    last_ns = max(clock.at_end(watchdog.last_ns), clock.in_step(watchdog.start_ns, None))
+    start_ns = clock.in_step(watchdog.start_ns, None)
+    last_ns = max(clock.at_end(watchdog.last_ns), start_ns)
     has_begun = holds_gil or process.start_ns <= last_ns + SECOND // 100
-    return (
-        bool(has_begun) and clock.in_step(watchdog.start_ns, None) <= process.alive_ns + _SLACK_NS
-    )
+    return bool(has_begun) and start_ns <= process.alive_ns + _SLACK_NS
 
 
 def _is_of_an_earlier_run(watchdog: WatchdogLog, first: Attempt) -> bool:
