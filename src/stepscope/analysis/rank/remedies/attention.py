@@ -1,6 +1,7 @@
 """Attention that is computed as a matmul, a softmax and a matmul, with its scores in memory."""
 
 import re
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,7 @@ _OUT_OF_CACHE = 0.75  # the quicker matmul's time over the other's
 _MOST_BETWEEN = 24  # pieces of work between the two matmuls
 _MOST_FOR_GRADIENT = 5  # times the time of the softmax
 _RECOMPUTE = 5 / 4  # a fused backward pass does five matmuls for four
+_FOUND: WeakKeyDictionary[ComputeWork, tuple[Mask, Mask]] = WeakKeyDictionary()
 
 
 def fuse_attention(work: ComputeWork) -> Remedy | None:
@@ -74,6 +76,12 @@ def _quicker(work: ComputeWork, chosen: Mask) -> NDArray[np.float64]:
 
 def find_attention(work: ComputeWork) -> tuple[Mask, Mask]:
     """The work of unfused attention's forward passes, and that of its backward passes."""
+    if work not in _FOUND:  # two remedies ask
+        _FOUND[work] = _find_attention(work)
+    return _FOUND[work]
+
+
+def _find_attention(work: ComputeWork) -> tuple[Mask, Mask]:
     is_matmul = work.of_class("matmul")
     matmuls = np.flatnonzero(is_matmul)
     first, last = matmuls[:-1], matmuls[1:]
