@@ -9,6 +9,7 @@ from stepscope.analysis.measure.leaks import Leak
 from stepscope.analysis.measure.memory import conclusion, what_happened
 from stepscope.analysis.model.statistics import to_ms
 from stepscope.analysis.rank.memory.usage import (
+    CURVE,
     EARLIER,
     AllocatorState,
     FailedAllocation,
@@ -183,8 +184,4 @@ def table(job: Job) -> pl.DataFrame:
 def curve(job: Job) -> pl.DataFrame:
     """The level over time in the recording that `overview` describes."""
     usage = described(job)
-    points = asdict(usage.curve) if usage else None
-    schema = dict.fromkeys(("time_ns", "allocated", "reserved"), pl.Int64)
-    return pl.DataFrame(points, schema=schema).select(
-        time_ms=pl.col("time_ns") / 1e6, allocated_bytes="allocated", reserved_bytes="reserved"
-    )
+    return usage.curve if usage else pl.DataFrame(schema=CURVE)

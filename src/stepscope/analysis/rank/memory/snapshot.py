@@ -21,9 +21,9 @@ from stepscope.analysis.rank.memory.history import (
 )
 from stepscope.analysis.rank.memory.stacks import origins_of
 from stepscope.analysis.rank.memory.usage import (
+    CURVE,
     EARLIER,
     AllocatorState,
-    Curve,
     FailedAllocation,
     Growth,
     MemoryUsage,
@@ -64,7 +64,7 @@ def of_snapshot(snapshot: Snapshot) -> tuple[MemoryUsage, list[Notice]]:
         has_stack[history.failed] = False
         event = int(history.born[history.failed])
         failure = _failure(snapshot, events, history, state, moment(event))
-    curve = Curve([], [], [])
+    curve = pl.DataFrame(schema=CURVE)
     if snapshot.has_history and times.min() >= 0:
         curve = thinned_curve(times - times[0], history.allocated, events["reserved"])
     usage = MemoryUsage(

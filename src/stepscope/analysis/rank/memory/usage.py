@@ -22,6 +22,7 @@ from stepscope.trace.nesting import sum_into
 EARLIER = "(before the capture)"
 NO_STACK = "(no stack)"
 OTHER_OWNERS = "(other operators)"
+CURVE = {"time_ms": pl.Float64, "allocated_bytes": pl.Int64, "reserved_bytes": pl.Int64}
 
 _MOST_OWNERS = 200
 _MOST_LEAKS = 5
@@ -98,12 +99,6 @@ class Growth(Struct, frozen=True):
     of_reserved: bool = False  # the allocator's cache grows, and what is in use does not
 
 
-class Curve(Struct, frozen=True):
-    time_ns: list[int]
-    allocated: list[int]
-    reserved: list[int | None]
-
-
 class MemoryUsage(Struct, frozen=True, kw_only=True):
     source: str
     recorded_in: Literal["trace", "snapshot"]
@@ -120,7 +115,7 @@ class MemoryUsage(Struct, frozen=True, kw_only=True):
     peak_reserved: int | None  # the highest at any time
     batch_bytes: int | None  # the most that a step's activations and temporaries take at once
     growth: Growth | None  # None with too few steps to tell
-    curve: Curve
+    curve: pl.DataFrame  # of the schema `CURVE`
     state: AllocatorState | None = None
     failure: FailedAllocation | None = None
 
@@ -174,7 +169,7 @@ def find_growth(history: History, kinds: Ints) -> Growth | None:
     return Growth(growth, len(ends) - 1, [o for o in owners if o.operator != OTHER_OWNERS])
 
 
-def thinned_curve(times: Ints, allocated: Ints, reserved: pl.Series) -> Curve:
+def thinned_curve(times: Ints, allocated: Ints, reserved: pl.Series) -> pl.DataFrame:
     """The highest and the lowest point of each slice of time, and both ends."""
     rows = np.arange(len(times))
     if len(times) > 2 * _CURVE_SLICES:
@@ -186,7 +181,7 @@ def thinned_curve(times: Ints, allocated: Ints, reserved: pl.Series) -> Curve:
             .agg(high=row.get(level.arg_max()), low=row.get(level.arg_min()))
         )
         rows = np.unique(np.r_[0, extremes["high"], extremes["low"], len(times) - 1])
-    return Curve(times[rows].tolist(), allocated[rows].tolist(), reserved[rows].to_list())
+    return pl.DataFrame([times[rows] / 1e6, allocated[rows], reserved[rows]], CURVE, orient="col")
 
 
 def _owner(
