@@ -113,6 +113,14 @@ def test_it_finds_the_newest_run_in_a_folder_and_follows_a_restart(tmp_path):
     assert len(next(states).ranks) == 2
 
 
+def test_from_a_restarts_folder_it_follows_the_next_restart(tmp_path):
+    states = follow(running(tmp_path / "run-restart1", 1), every_s=0)
+
+    assert len(next(states).ranks) == 1
+    running(tmp_path / "run-restart2", 2)
+    assert len(next(states).ranks) == 2
+
+
 def test_a_run_that_has_logged_nothing_yet(tmp_path):
     (tmp_path / ".launch-token").mkdir()
 
