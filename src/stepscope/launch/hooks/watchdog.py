@@ -16,7 +16,7 @@ from stepscope.launch.hooks import call_before
 from stepscope.live import ranks, stderr
 from stepscope.live.log import events
 from stepscope.live.log.attempt import AttemptLog, Ending
-from stepscope.live.watchdog.of_meter import Standing, position_in
+from stepscope.live.watchdog import Standing, position_in
 from stepscope.live.watchdog.watchdog import Watchdog
 
 _RING_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

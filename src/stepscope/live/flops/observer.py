@@ -12,7 +12,7 @@ import torch
 from stepscope.live.devices import cuda
 from stepscope.live.flops import operators as operator_flops
 from stepscope.live.flops.estimate import OperatorCall, OpFlops, Phase, Tally
-from stepscope.live.torch_private import autograd, compiler, dispatch, flex_kernels
+from stepscope.live.torch_private import autograd, compiler, dispatch
 
 _HEAVY_NAME = re.compile(r"attention|attn|linear|matmul|gemm|expert|moe|conv(?!ert)|scan", re.I)
 
@@ -80,9 +80,9 @@ class Observer(dispatch.DispatchMode):
         self._patches.enter_context(
             patch.object(torch.nn.DataParallel, "parallel_apply", watching_replicas)
         )
-        self._sees_flex_kernels = flex_kernels.can_watch()
+        self._sees_flex_kernels = compiler.has_inductor()
         if self._sees_flex_kernels:
-            self._patches.enter_context(flex_kernels.watching(self._count_flex_kernel))
+            self._patches.enter_context(compiler.watching_flex_kernels(self._count_flex_kernel))
 
     def _watch_replica(self, replica: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.attach()
@@ -149,7 +149,7 @@ class Observer(dispatch.DispatchMode):
         operand = next((tensor for tensor in tensors if tensor.dim() > 1), tensors[0])
         self._add(work, phase, node, operand, operator.name)
 
-    def _count_flex_kernel(self, describe: Callable[[], flex_kernels.FlexLaunch]) -> None:
+    def _count_flex_kernel(self, describe: Callable[[], compiler.FlexLaunch]) -> None:
         if self.paused or not dispatch.is_active(self):
             return
         try:

@@ -15,7 +15,7 @@ import torch
 from stepscope.common import flops
 from stepscope.live.flops.estimate import OpFlops
 from stepscope.live.meter.amounts import LateValue
-from stepscope.live.torch_private.flex_kernels import FlexLaunch
+from stepscope.live.torch_private.compiler import FlexLaunch
 
 # Takes the positional arguments, all arguments by name, and the result.
 Formula = Callable[[Any, dict[str, Any], Any], OpFlops]

@@ -33,7 +33,7 @@ from typing import TYPE_CHECKING, Any, Self
 from stepscope.common import markers
 from stepscope.common.errors import StepscopeError, UsageError
 from stepscope.common.records.meter_log import HeartbeatLine, Phase
-from stepscope.live import heap, ranks
+from stepscope.live import heap, ranks, watchdog
 from stepscope.live.capture import trace_files
 from stepscope.live.capture.budget import LingeringCupti, budget_bytes
 from stepscope.live.capture.controller import CaptureController, CaptureWindow
@@ -52,7 +52,7 @@ from stepscope.live.meter.reporter import Reporter, reporters_for
 from stepscope.live.meter.step_flops import GIVEN_FLOPS, next_count
 from stepscope.live.meter.step_record import Extras, StepRecord, read_masks, steps_tile
 from stepscope.live.meter.timers import GcWatch, RankWaits, RegionTimer
-from stepscope.live.watchdog import of_meter, stacks
+from stepscope.live.watchdog import stacks
 
 if TYPE_CHECKING:
     from stepscope.live.flops.observer import Observer
@@ -394,7 +394,7 @@ class Recorder:
     def _open(self) -> None:
         self._is_open = True
         self.log.open()
-        of_meter.watch(self.log, self._options.hang_after, self._options.run)
+        watchdog.watch(self.log, self._options.hang_after, self._options.run)
         # Unlike atexit, this also runs when a forked trainer ends, and never in a loader's worker.
         self._at_exit = Finalize(None, self.close, exitpriority=-1)
 

@@ -1,20 +1,26 @@
 """torch.compile: Dynamo and Inductor. Nothing here imports torch or them, which takes seconds."""
 
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from stepscope.common.records.log_events import Compile
-from stepscope.live.torch_private import flex_kernels
 
 AUTOGRAD_CACHE = "TORCHINDUCTOR_AUTOGRAD_CACHE"
 COMPILER_CONFIG = "torch._inductor.config"
 COMPILER = "torch._inductor.compile_fx"  # imported when something is first compiled
 _LONGEST_GUARD = 1000
 _LIMIT = re.compile(r"(recompile|cache_size)[ _]limit")
+_FLEX_MARK = "KV_NUM_BLKS"  # is in the source of flex attention's kernels alone
+_LAUNCHING = "torch._inductor.runtime.triton_heuristics"
+_ASSIGNMENT = re.compile(r"^ +([A-Z_]+) *(?:: *tl\.constexpr)? = (.+)$", re.M)
+_NO_BLOCK_MASK = 1 << 30  # the size of the one block that then covers all
 _OTHER_TEMPLATE = re.compile(r"micro_gemm|cutlass_fused|cutedsl_")
 _TRITON_TEMPLATE = re.compile(r"def (triton_tem_\w+)\((.*)")
 
@@ -49,7 +55,7 @@ def _has_generated_matmul(path: str, besides_flex: bool) -> bool:
     if not templates:  # as on a CPU
         return bool(re.search(f"triton_tem_|flex_attention|{_OTHER_TEMPLATE.pattern}", source))
     # A C++ wrapper launches its kernels without `run`, which is where they are watched.
-    is_seen = (flex_kernels.MARK in args and f"{name}.run(" in source for name, args in templates)
+    is_seen = (_FLEX_MARK in args and f"{name}.run(" in source for name, args in templates)
     return not (besides_flex and all(is_seen)) or bool(_OTHER_TEMPLATE.search(source))
 
 
@@ -98,3 +104,77 @@ def compilations_after(instant_ns: int) -> list[tuple[int, int, Compile]]:
 def draw_as_eager(config: Any) -> None:
     """Compiled code otherwise has a random number generator of its own."""
     config.fallback_random = True
+
+
+class FlexLaunch(NamedTuple):
+    """A Triton kernel that Inductor generated for flex attention, which runs no operator.
+
+    Its tensors' shapes say little: query, key and value are often one buffer. So the sizes are read
+    from the kernel's source, which states each as a number or in terms of the kernel's arguments.
+    """
+
+    is_backward: bool
+    query: Any  # the tensor, or the buffer that holds it
+    pairs: int  # of a query and a key, masked or not
+    heads: int
+    key_width: int
+    value_width: int
+    kept_blocks: list[Any]  # tensors that count in each row of blocks those partly and wholly kept
+    blocks_a_row: int
+
+
+def watching_flex_kernels(
+    on_launch: Callable[[Callable[[], FlexLaunch]], None],
+) -> AbstractContextManager[object]:
+    """After each launch, `on_launch` gets a function that describes it, or raises if it cannot."""
+    launcher = sys.modules[_LAUNCHING].CachingAutotuner
+    run = launcher.run
+
+    def watched_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        result = run(kernel, *args, **kwargs)
+        if _FLEX_MARK in getattr(kernel.fn, "src", ""):
+            on_launch(functools.partial(_describe_flex, kernel, args))
+        return result
+
+    return patch.object(launcher, "run", watched_run)
+
+
+def has_inductor() -> bool:
+    """Whether Inductor is loaded, as it is once `torch.compile` has been called."""
+    return hasattr(sys.modules.get(_LAUNCHING), "CachingAutotuner")
+
+
+def _describe_flex(kernel: Any, args: tuple[Any, ...]) -> FlexLaunch:
+    assigned = _assignments(kernel.fn.src)
+    arguments = dict(zip(kernel.triton_meta["signature"], args, strict=False))
+    sizes = _Sizes(assigned, arguments)
+    masks = [_FLEX_MARK, f"FULL_{_FLEX_MARK}"] if sizes["HAS_FULL_BLOCKS"] else [_FLEX_MARK]
+    block_size = sizes["SPARSE_KV_BLOCK_SIZE"]
+    return FlexLaunch(
+        is_backward="DELTA" in assigned,
+        query=arguments[assigned["Q"]],
+        pairs=sizes["ZQ" if "ZQ" in assigned else "Z"] * sizes["Q_LEN"] * sizes["KV_LEN"],
+        heads=sizes["HQ"],
+        key_width=sizes["QK_HEAD_DIM"],
+        value_width=sizes["V_HEAD_DIM"],
+        kept_blocks=[arguments[assigned[name]] for name in masks if block_size < _NO_BLOCK_MASK],
+        blocks_a_row=-(-sizes["KV_LEN"] // block_size),
+    )
+
+
+@functools.cache
+def _assignments(source: str) -> dict[str, str]:
+    """What is first assigned to each name."""
+    return dict(reversed(_ASSIGNMENT.findall(source)))
+
+
+class _Sizes(dict[str, int]):
+    """Works out a kernel's whole numbers by name, such as Q_LEN from "Q_LEN = 2*ks0"."""
+
+    def __init__(self, assigned: dict[str, str], arguments: dict[str, Any]) -> None:
+        super().__init__({name: each for name, each in arguments.items() if isinstance(each, int)})
+        self._assigned = assigned
+
+    def __missing__(self, name: str) -> int:
+        expression = self._assigned[name].replace("triton_helpers.div_floor_integer", "floordiv")
+        return int(eval(expression, {"__builtins__": {}, "floordiv": operator.floordiv}, self))

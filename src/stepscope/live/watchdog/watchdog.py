@@ -19,10 +19,9 @@ from stepscope.common.records.meter_log import EndLine
 from stepscope.common.records.watchdog_log import Frame, Raised, Resumed, Stall, Watching
 from stepscope.live.devices import host
 from stepscope.live.torch_private import flight_recorder
-from stepscope.live.watchdog import stacks
+from stepscope.live.watchdog import Standing, stacks
 from stepscope.live.watchdog.gil_timer import GilTimer
 from stepscope.live.watchdog.log_file import WatchdogFile
-from stepscope.live.watchdog.of_meter import Standing
 
 _START_UP_S = 300
 _LEAST_S = 30
