@@ -234,3 +234,25 @@ def test_an_earlier_run_in_the_same_process_is_no_start_up(tmp_path):
 
     assert stepscope.load(tmp_path).report()["goodput"]["wall_s"] == pytest.approx(2)
     assert stepscope.load(tmp_path, run=1).report()["goodput"]["wall_s"] == pytest.approx(7)
+
+
+@pytest.mark.parametrize(
+    ("step", "since_s", "hung"), [(2, 20, False), (20, 200, True), (2, 200, True)]
+)
+def test_a_stall_is_over_once_later_steps_are_logged(tmp_path, step, since_s, hung):
+    """A rank can die before its watchdog sees it go on. A second meter counts from 0 again."""
+    attempt(tmp_path, 0, 10_000, end=KILLED, pid=7, host="node")
+    began = EPOCH_US * 1000
+    since = began + since_s * 10**9
+    watching = {"rank": 0, "world_size": 1, "host": "node", "pid": 7, "thread": 1, "limit_s": 2}
+    stacks = [{"thread": "MainThread", "frames": [["train.py", 4, "upload"]]}]
+    stall = {"since_ns": since, "step": step, "pause": None, "stacks": stacks}
+    lines = [
+        {"kind": "progress", "stepscope_watchdog": 1, "step": step, "at_ns": since},
+        {"kind": "watching", "at_ns": began, **watching},
+        {"kind": "stall", "at_ns": since + 5 * 10**9, "waiting": False, "peer": None, **stall},
+    ]
+    (tmp_path / "watchdog").mkdir()
+    (tmp_path / "watchdog/rank_0_1.log").write_text("".join(json.dumps(x) + "\n" for x in lines))
+
+    assert ("hang" in kinds(stepscope.load(tmp_path).report()["findings"])) == hung

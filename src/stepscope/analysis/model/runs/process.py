@@ -198,14 +198,15 @@ class RankProcess:
     def stall(self) -> LastStall | None:
         """The stall that it never got out of."""
         stall, end = self._last_stall, self._own_end
-        if stall is None or stall.resumed_ns is None:
-            return stall
-        # A timeout's exception, on its way up the stack, looks like progress to the watchdog.
-        if end is None or end.is_own:
+        if stall is None:
             return None
         went_on = stall.step is not None and (self.step or 0) > stall.step + 1
-        unwound = end.at_ns - self.clock.at_end(stall.resumed_ns) < _UNWINDING_NS
-        return stall if unwound and not went_on else None
+        if stall.resumed_ns is None:  # it may have died before its watchdog looked again
+            return None if went_on and self.span[1] > (stall.since_ns or 0) else stall
+        # A timeout's exception, on its way up the stack, looks like progress to the watchdog.
+        if end is None or end.is_own or went_on:
+            return None
+        return stall if end.at_ns - self.clock.at_end(stall.resumed_ns) < _UNWINDING_NS else None
 
     @property
     def stalled_ns(self) -> int:
