@@ -4,7 +4,7 @@ The cache holds a file's "summary", and of each of its traces the "events-N".
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +18,8 @@ from stepscope.readers.formats import TRACE_READERS
 from stepscope.readers.source import Progress, unpacked_size
 from stepscope.store.cache import Entry, state_of
 from stepscope.store.inputs import Input, InputFiles
-from stepscope.store.workers import is_open, pool_for, run_all
+from stepscope.store.workers import Result, is_open, pool_for, run_all
+from stepscope.trace.beside import in_pairs
 from stepscope.trace.checks.checking import checked
 from stepscope.trace.rank_trace import RankTrace
 
@@ -87,10 +88,13 @@ class Passes:
         entry = self._entry(file)
         if (completed := self._completed(entry)) is not None:
             return completed
-        windows, room = [], self.kept_events
-        for index, trace in enumerate(self._parse(file, progress)):
+
+        def summarised(index: int, trace: RankTrace) -> tuple[Window, RankTrace]:
             with entry.putting(f"events-{index}", trace):
-                window = summarise(trace, index, self.tables)
+                return summarise(trace, index, self.tables), trace
+
+        windows, room = [], self.kept_events
+        for window, trace in self._parse(file, progress, summarised):
             if (room := room - window.event_count) >= 0:
                 window = replace(window, whole=trace)
             elif self.keeps_central_steps:
@@ -113,7 +117,7 @@ class Passes:
 
     def _extract(self, file: Input, wanted: Wanted) -> dict[int, RankTrace]:
         """For the file's traces by index: the steps with the given numbers, or everything."""
-        traces = enumerate(self._parse(file, None))
+        traces = self._parse(file, None, lambda index, trace: (index, trace))
         recalled = self._recall_events(file, wanted)  # a worker may have a cache of its own
         return recalled or {i: trace.only(wanted[i]) for i, trace in traces if i in wanted}
 
@@ -126,18 +130,28 @@ class Passes:
             found[index] = whole.only(numbers)
         return found
 
-    def _parse(self, file: Input, progress: Progress | None) -> Iterator[RankTrace]:
-        traces = TRACE_READERS[file.format].read(file.path, progress)
+    def _parse(
+        self, file: Input, progress: Progress | None, then: Callable[[int, RankTrace], Result]
+    ) -> Iterator[Result]:
+        """Yields what `then` makes of each of the file's traces and its index."""
         # Linking empties these tables, which traces may share.
-        traces = [replace(t, host=t.host.clone(), device=t.device.clone()) for t in traces]
-        while traces:  # popped, so that the unsorted tables can be freed
-            trace = checked(traces.pop(0), self.communication)
+        traces = {
+            index: replace(trace, host=trace.host.clone(), device=trace.device.clone())
+            for index, trace in enumerate(TRACE_READERS[file.format].read(file.path, progress))
+        }
+
+        def finished(index: int) -> Result:
+            # Popped, so that the unsorted tables can be freed.
+            trace = checked(traces.pop(index), self.communication)
             trace = replace(
                 trace,
                 identity=replace(trace.identity, source=file.shown_as),
                 notices=tuple(replace(notice, source=file.shown_as) for notice in trace.notices),
             )
-            yield RankTrace.of(trace, self.marker)
+            return then(index, RankTrace.of(trace, self.marker))
+
+        rows = sum(len(trace.host) + len(trace.device) for trace in traces.values())
+        yield from in_pairs(rows, finished, list(traces))
 
 
 def _work(file: Input) -> int:

@@ -1,6 +1,6 @@
 """Uses a second core. NumPy and Polars release the interpreter while they work on long arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -20,3 +20,14 @@ def side_by_side(
     with ThreadPoolExecutor(1) as beside:
         started = beside.submit(second)
         return first(), started.result()
+
+
+def in_pairs(
+    rows: int, work: Callable[[First], Second], items: Sequence[First]
+) -> Iterator[Second]:
+    """`map`, two items at a time. The items have so many rows in all."""
+    if rows not in _ROWS or len(items) < 2:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(work, items)

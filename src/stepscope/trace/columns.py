@@ -1,10 +1,11 @@
 """Table columns as arrays. Names repeat, so each distinct one is looked at once."""
 
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from stepscope.trace.intervals import Ints, Mask
 
 Row = dict[str, Any]  # one row of a table, by the columns that its schema declares
+Derived = TypeVar("Derived")
 _BLOCK_ROWS = 1 << 17
 _MANY_TEXTS = 1000  # Polars searches far faster than `re`, but takes long to compile a pattern
 
@@ -29,10 +31,28 @@ def ints(table: pl.DataFrame, column: str, missing: int = -1) -> Ints:
     return filled.to_numpy().astype(np.int64, copy=False)
 
 
-def of_kind(table: pl.DataFrame, *kinds: str) -> Mask:
+def _once_a_table(derive: Callable[[pl.DataFrame], Derived]) -> Callable[[pl.DataFrame], Derived]:
+    """Keeps the result while the table lives. No table in use is changed in place."""
+    kept: dict[int, Derived] = {}
+
+    def recall(table: pl.DataFrame) -> Derived:
+        if (key := id(table)) not in kept:
+            kept[key] = derive(table)
+            weakref.finalize(table, kept.pop, key, None)
+        return kept[key]
+
+    return recall
+
+
+@_once_a_table
+def _kinds(table: pl.DataFrame) -> tuple[list[str], NDArray[Any]]:
     column = table["kind"]
-    codes, found = column.to_physical().to_numpy(), np.zeros(len(column), bool)
-    for code, kind in enumerate(cast(pl.Enum, column.dtype).categories):
+    return cast(pl.Enum, column.dtype).categories.to_list(), column.to_physical().to_numpy()
+
+
+def of_kind(table: pl.DataFrame, *kinds: str) -> Mask:
+    (names, codes), found = _kinds(table), np.zeros(len(table), bool)
+    for code, kind in enumerate(names):
         if kind in kinds:
             found |= codes == code
     return found
@@ -40,6 +60,45 @@ def of_kind(table: pl.DataFrame, *kinds: str) -> Mask:
 
 def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
     return device["category"].is_in(categories).fill_null(False).to_numpy()
+
+
+def _codes(column: pl.Series) -> NDArray[Any]:
+    """A number for each entry of a categorical column. If any is null, 0 stands for that."""
+    codes = column.to_physical()
+    return ((codes + 1).fill_null(0) if codes.null_count() else codes).to_numpy()
+
+
+def _examples(codes: NDArray[Any]) -> Ints:
+    """For each number up to the highest, a row that has it, or -1."""
+    examples = np.full(int(codes.max(initial=0)) + 1, -1)
+    for rows in in_blocks(len(codes)):
+        examples[codes[rows].astype(np.intp)] = np.arange(rows.start, rows.stop)
+    return examples
+
+
+class DistinctTexts:
+    """The distinct entries of a categorical column, and the way back to its rows."""
+
+    def __init__(self, column: pl.Series) -> None:
+        self._codes = _codes(column)
+        examples = _examples(self._codes)
+        self._present = np.flatnonzero(examples >= 0)[column.has_nulls() :]
+        self._size = len(examples)
+        self.texts = column[examples[self._present]].cast(pl.String)
+
+    def spread(self, values: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+        """Gives each row the value of its text, and zero for a null."""
+        by_code, found = np.zeros(self._size, dtype), np.zeros(len(self._codes), dtype)
+        by_code[self._present] = values
+        if by_code.any():  # most patterns are found in no name
+            for rows in in_blocks(len(found)):
+                found[rows] = by_code.take(self._codes[rows])
+        return found
+
+
+@_once_a_table
+def _names(table: pl.DataFrame) -> DistinctTexts:
+    return DistinctTexts(table["name"])
 
 
 def per_name(names: pl.Series, value_of: Callable[[str], Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -51,20 +110,24 @@ def by_distinct(
     names: pl.Series, values_of: Callable[[pl.Series], ArrayLike], dtype: DTypeLike
 ) -> NDArray[Any]:
     """As `per_name`, with a function that gets all the distinct texts at once."""
-    codes = names.to_physical()
-    is_null = bool(codes.null_count())
-    numbers = ((codes + 1).fill_null(0) if is_null else codes).to_numpy()
-    example = np.full(int(numbers.max(initial=0)) + 1, -1, np.int32)
-    for rows in in_blocks(len(numbers)):
-        example[numbers[rows].astype(np.intp)] = np.arange(rows.start, rows.stop, dtype=np.int32)
-    present = np.flatnonzero(example >= 0)[is_null:]
-    values = np.zeros(len(example), dtype)
-    values[present] = values_of(names[example[present]])
-    found = np.zeros(len(numbers), dtype)
-    if values.any():  # most patterns are found in no name
-        for rows in in_blocks(len(numbers)):
-            found[rows] = values.take(numbers[rows])
-    return found
+    distinct = DistinctTexts(names)
+    return distinct.spread(values_of(distinct.texts), dtype)
+
+
+def by_distinct_rows(
+    keys: pl.DataFrame, describe: Callable[[pl.DataFrame], pl.DataFrame]
+) -> pl.DataFrame:
+    """`describe` of a table of categorical columns. It is given only the distinct rows, as text."""
+    codes, *others = map(_codes, keys)
+    examples = _examples(codes)
+    for other in others:
+        # Mostly, the first column decides the rest.
+        if len(other) and (other[examples][codes] != other).any():
+            pairs = codes.astype(np.int64) * (int(other.max()) + 1) + other
+            _, examples, codes = np.unique(pairs, return_index=True, return_inverse=True)
+    found = describe(keys[examples[examples >= 0]].cast(pl.String))
+    places = (np.cumsum(examples >= 0) - 1).astype(np.uint32)
+    return found.cast({pl.String: pl.Categorical}).rechunk()[places[codes]]
 
 
 def search(texts: pl.Series, pattern: re.Pattern[str]) -> Mask:
@@ -84,7 +147,8 @@ def _searcher(pattern: re.Pattern[str]) -> Callable[[str], object]:
 
 def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:
     """The rows in whose name the pattern is found."""
-    return by_distinct(table["name"], lambda texts: search(texts, pattern), bool)
+    names = _names(table)
+    return names.spread(search(names.texts, pattern), bool)
 
 
 def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:
@@ -102,6 +166,19 @@ def take(column: pl.Series, rows: Ints) -> pl.Series:
     if not column.count():
         return column.clear(len(rows))  # which takes no memory
     return column.clone().extend_constant(None, 1)[rows]
+
+
+def reordered(table: pl.DataFrame, order: Ints) -> pl.DataFrame:
+    """The rows in that order. It takes the columns out of `table`, so that none is held twice."""
+    columns = (table.drop_in_place(name) for name in table.columns)
+    rows = None if (order[1:] > order[:-1]).all() else pl.Series(order).cast(pl.get_index_type())
+
+    def moved(column: pl.Series) -> pl.Series:
+        if not column.count():  # made anew, it takes no memory until it is written to
+            return column.clear(len(column))
+        return column.rechunk() if rows is None else column.gather(rows)
+
+    return pl.DataFrame([moved(column) for column in columns])
 
 
 def follow(links: Ints, rows: Ints, missing: int = -1) -> Ints:

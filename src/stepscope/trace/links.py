@@ -14,10 +14,10 @@ import polars as pl
 
 from stepscope.trace import vocabulary
 from stepscope.trace.beside import side_by_side
-from stepscope.trace.columns import by_distinct, follow, ints, named, of_kind, rewrite
+from stepscope.trace.columns import by_distinct, follow, ints, named, of_kind, reordered, rewrite
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.nesting import find_parents, innermost_of, nesting_order, outermost
-from stepscope.trace.schema import DEVICE, HOST, WORK_KIND, Schema, Trace
+from stepscope.trace.schema import WORK_KIND, Trace
 
 _PROFILER_START = re.compile(r"profiler\.py\(\d+\): _?start_trace$")
 _CUSTOM_NODE, _TORCH_OPERATOR = re.compile(r"CppNode<"), re.compile(r"^aten::")
@@ -30,7 +30,7 @@ def link(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace:
 
     It takes the columns out of the given `host` and `device`, so that neither is held twice.
     """
-    host = _in_order(trace.host, HOST, _nesting_order(trace.host))
+    host = reordered(trace.host, _nesting_order(trace.host))
     parents, linked = side_by_side(
         len(host),
         lambda: find_parents(*(ints(host, column) for column in ("thread", "start", "end"))),
@@ -71,17 +71,8 @@ def blocking_calls(trace: Trace) -> Mask:
     return blocking & of_kind(trace.host, "api")
 
 
-def _in_order(table: pl.DataFrame, schema: Schema, order: Ints) -> pl.DataFrame:
-    """A column of nulls is made anew, as it takes no memory until it is written to."""
-    columns = (table.drop_in_place(name) for name in schema)
-    rows = pl.Series(order).cast(pl.get_index_type())
-    return pl.DataFrame(
-        [c.clear(len(c)) if c.null_count() == len(c) else c.gather(rows) for c in columns]
-    )
-
-
 def _launched(host: pl.DataFrame, device: pl.DataFrame) -> pl.DataFrame:
-    device = _in_order(device, DEVICE, np.lexsort((ints(device, "end"), ints(device, "start"))))
+    device = reordered(device, np.lexsort((ints(device, "end"), ints(device, "start"))))
     return device.with_columns(launch=_launch_rows(host, device))
 
 

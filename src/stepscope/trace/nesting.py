@@ -23,8 +23,12 @@ def nesting_order(threads: Ints, starts: Ints, tie_break: Callable[[Ints], Ints]
 
 def find_parents(threads: Ints, starts: Ints, ends: Ints) -> Ints:
     """Returns each row's nearest container. Rows are sorted by thread, start and longest first."""
+    # The first guess is the last row that was still open as the one after it began.
     parents = np.arange(-1, len(ends) - 1)
-    parents[1:][threads[1:] != threads[:-1]] = -1
+    is_first = threads[1:] != threads[:-1]
+    parents[1:][(ends[:-1] <= starts[1:]) & ~is_first] = -1
+    np.maximum.accumulate(parents, out=parents)
+    parents[threads[parents] != threads] = -1
     for block in in_blocks(len(parents)):
         rows = np.arange(block.start, block.stop)
         while len(rows := rows[parents[rows] >= 0]):

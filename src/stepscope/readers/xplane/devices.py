@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import polars as pl
 
 from stepscope.readers.protos import decode
 from stepscope.readers.xplane import hlo, host
 from stepscope.readers.xplane.plane import Plane, Stats, by_name
+from stepscope.trace.columns import by_distinct_rows, ints, reordered
 from stepscope.trace.intervals import Intervals
 from stepscope.trace.schema import DEVICE, GAPS, MARKS, WORK_KIND, conform
 
@@ -44,26 +46,12 @@ def read_steps(plane: Plane) -> pl.DataFrame:
 def read_operators(plane: Plane, runs: pl.DataFrame) -> pl.DataFrame:
     """The line "XLA Ops", with the correlation of each one's run. Other lines repeat its time."""
     events = plane.events(plane.lines_named("XLA Ops"), _OPERATOR_STATS)
-    key = ["name", "display_name", "hlo_category", "tf_op"]
-    operators = events.join(
-        _describe(events.select(key).unique()), on=key, nulls_equal=True
-    ).select(
-        "start",
-        "end",
-        "kind",
-        "controls",
-        "flops",
-        "framework_name",
-        "collective",
-        "elements",
-        "dtype",
-        "group_size",
-        name="short_name",
-        stream="line",
-        bytes="bytes_accessed",
-        category="hlo_category",
-    )
-    operators = hlo.flatten(hlo.holds_others(operators)).sort("start")
+    described = by_distinct_rows(events["name", "display_name", "hlo_category", "tf_op"], _describe)
+    operators = events.select(
+        "start", "end", "flops", stream="line", bytes="bytes_accessed", category="hlo_category"
+    ).hstack(described)
+    operators = hlo.flatten(hlo.holds_others(operators))
+    operators = reordered(operators, np.argsort(ints(operators, "start"), kind="stable"))
     in_run = operators.select("start").join_asof(
         runs.select("start", "end", "correlation"), on="start"
     )
@@ -72,30 +60,28 @@ def read_operators(plane: Plane, runs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _describe(operators: pl.DataFrame) -> pl.DataFrame:
-    """Adds to distinct operators what their HLO text and category say."""
-    text, shown, category, scope = (
-        pl.col(name).cast(pl.String) for name in ("name", "display_name", "hlo_category", "tf_op")
-    )
+    """What distinct operators' HLO text and category say."""
+    text, shown, category, scope = map(pl.col, operators.columns)
     operators = operators.with_columns(
         short_name=pl.coalesce(text.str.extract(r"^%?(\S+) = "), shown.replace("", None), text),
-        framework_name=scope.str.strip_suffix(":").replace("", None),
-    ).with_columns(
-        kind=hlo.work_kind(pl.col("short_name"), category, text),
-        controls=hlo.is_control_flow(pl.coalesce(category, "short_name")),
+        # An asynchronous collective's operators last as long as the wait, which gives no bandwidth.
+        is_whole=hlo.is_collective(category) & ~category.str.contains("start|done|send|recv"),
     )
-    # An asynchronous collective's operators last as long as the wait, which gives no bandwidth.
-    is_whole = hlo.is_collective(category) & ~category.str.contains("start|done|send|recv")
-    whole = operators.filter(is_whole)["name"].unique()
     details = pl.DataFrame(
-        [(name, *hlo.describe_collective(name)) for name in whole],
-        {"name": pl.Categorical, "elements": pl.Int64, "dtype": pl.String, "group_size": pl.Int64},
+        [
+            hlo.describe_collective(name) if is_whole else (None,) * 3
+            for name, is_whole in operators["name", "is_whole"].iter_rows()
+        ],
+        {"elements": pl.Int64, "dtype": pl.String, "group_size": pl.Int64},
         orient="row",
     )
-    collective = pl.when(is_whole).then(category.str.replace_all("-| fusion", ""))
-    return (
-        operators.join(details, on="name", how="left")
-        .with_columns(collective=collective)
-        .with_columns(pl.col(pl.String).cast(pl.Categorical))
+    return operators.select(
+        *details,
+        name="short_name",
+        framework_name=scope.str.strip_suffix(":").replace("", None),
+        kind=hlo.work_kind(pl.col("short_name"), category, text),
+        controls=hlo.is_control_flow(pl.coalesce(category, "short_name")),
+        collective=pl.when("is_whole").then(category.str.replace_all("-| fusion", "")),
     )
 
 
@@ -106,16 +92,16 @@ def read_kernels(plane: Plane) -> pl.DataFrame:
         [*_DETAILS, *_SCOPES, "hlo_op"], pl.Categorical
     )
     events = plane.events(streams, wanted)
-    key = ["name", *_DETAILS, "hlo_op"]
-    events = events.join(_describe_kernels(events.select(key).unique()), on=key, nulls_equal=True)
     scopes = (
-        by_name(events[column], **{column: _useful_scope(pl.col("name"))})[0] for column in _SCOPES
+        by_name(events[column], scope=_useful_scope(pl.col("name")))[0]
+        for column in _SCOPES
+        if events[column].count()
     )
     kernels = events.with_columns(
-        name="plain_name",
+        *by_distinct_rows(events.select("name", *_DETAILS, "hlo_op"), _describe_kernels),
         stream="line",
         correlation="correlation_id",
-        framework_name=pl.coalesce(scopes),
+        framework_name=pl.coalesce(*scopes, None),
     )
     return conform(kernels, DEVICE)
 
@@ -125,9 +111,7 @@ def _useful_scope(scope: pl.Expr) -> pl.Expr:
 
 
 def _describe_kernels(kernels: pl.DataFrame) -> pl.DataFrame:
-    name, copy, fill, operator = (
-        pl.col(column).cast(pl.String) for column in ("name", *_DETAILS, "hlo_op")
-    )
+    name, copy, fill, operator = map(pl.col, kernels.columns)
     # ROCm carries out some copies and memsets with kernels of its own.
     category = (
         pl.when(
@@ -158,11 +142,8 @@ def _describe_kernels(kernels: pl.DataFrame) -> pl.DataFrame:
         name.replace("Memset", "Memset (Device)"),
     )
     size = pl.coalesce(copy, fill).str.extract(r"\b(?:size|num_bytes):([0-9]+)")
-    return kernels.with_columns(
-        plain_name=plain_name.cast(pl.Categorical),
-        category=category.cast(pl.Categorical),
-        kind=kind,
-        bytes=size.cast(pl.Int64, strict=False),
+    return kernels.select(
+        name=plain_name, category=category, kind=kind, bytes=size.cast(pl.Int64, strict=False)
     )
 
 

@@ -3,8 +3,11 @@
 import math
 import re
 
+import numpy as np
 import polars as pl
 
+from stepscope.trace.columns import ints, reordered
+from stepscope.trace.nesting import nesting_order
 from stepscope.trace.schema import WORK_KIND
 
 # HLO's opcodes, and the JAX primitives after which newer versions name the operators.
@@ -84,9 +87,11 @@ def holds_others(operators: pl.DataFrame) -> pl.DataFrame:
     """
     start, end = pl.col("start"), pl.col("end")
     # An operator that rounds to no time at all may touch its neighbour, but is not inside it.
-    order = {"instant": False, "stream": False, "start": False, "end": True, "controls": True}
-    ordered = operators.with_columns(instant=start == end)
-    ordered = ordered.sort(list(order), descending=list(order.values()))
+    operators = operators.with_columns(instant=start == end)
+    streams, starts, ends = (ints(operators, column) for column in ("stream", "start", "end"))
+    controls = operators["controls"].fill_null(True).to_numpy()
+    order = nesting_order(streams, starts, lambda rows: 2 * (starts - ends)[rows] - controls[rows])
+    ordered = reordered(operators, order[np.argsort((starts == ends)[order], kind="stable")])
     same_stream = pl.col("stream").shift(-1) == pl.col("stream")
     holds = (
         same_stream

@@ -8,7 +8,8 @@ import polars as pl
 
 from stepscope.readers.protos import decode
 from stepscope.readers.xplane.plane import Plane, Stats, by_name
-from stepscope.trace.columns import named
+from stepscope.trace.columns import ints, named, reordered
+from stepscope.trace.nesting import nesting_order
 from stepscope.trace.schema import HOST_KIND, MARKS, conform
 
 # A producer (_p, of type _pt) hands work to a consumer (_c, _ct) on another thread or a device.
@@ -55,9 +56,10 @@ def read_host(planes: Sequence[Plane]) -> HostEvents:
     threads, operators, completions, allocations = map(pl.concat, zip(*pieces, strict=True))
     lines = [line for plane in planes for line in plane.lines]
     runtime_threads = [line.id for line in lines if decode(line.name).startswith(_RUNTIME_THREAD)]
+    ids, starts, ends = (ints(threads, column) for column in ("thread", "start", "end"))
+    order = nesting_order(ids, starts, lambda rows: -ends[rows])
     threads = (
-        _with_kinds(threads, runtime_threads)
-        .sort("thread", "start", "end", descending=[False, False, True])
+        reordered(_with_kinds(threads, runtime_threads), order)
         .with_columns(row=pl.int_range(pl.len()))
         .pipe(_mark_runtime_events)
         .pipe(_mark_jit_calls)
@@ -70,9 +72,7 @@ def _sort_out(events: pl.DataFrame) -> tuple[pl.DataFrame, ...]:
     events = events.rename({"line": "thread"})
     has_id = pl.col("correlation_id").is_not_null()
     is_operator = pl.col("name").eq_missing(pl.col("hlo_op")) & ~has_id
-    is_completion = (
-        pl.col("name").cast(pl.String).str.starts_with("end: ") & pl.col("_c").is_not_null()
-    )
+    is_completion = pl.col("name").cat.starts_with("end: ") & pl.col("_c").is_not_null()
     hands_over = (pl.col("_pt") != _THREAD_POOL).fill_null(False)
     matters = (
         (pl.col("end") > pl.col("start")) | has_id | pl.col("step_num").is_not_null() | hands_over

@@ -12,6 +12,7 @@ from stepscope.common.errors import InputError
 from stepscope.readers.protos import Layout, Message, decode, message_class, whole_bytes
 from stepscope.readers.source import Progress, Source
 from stepscope.readers.xplane.wire import Field, Ints, Messages
+from stepscope.trace.columns import by_distinct_rows
 
 Stats = Mapping[str, type[pl.DataType]]  # a stat's name, and Int64, Float64 or Categorical
 UNIX_TIME_FROM_NS = 10**17  # earlier timestamps count from the start of the capture
@@ -220,11 +221,8 @@ def _convert(values: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
 
 def by_name(names: pl.Series, **columns: pl.Expr) -> list[pl.Series]:
     """Evaluates expressions over the column `name` once for each distinct name, not each event."""
-    distinct = names.unique().alias("key").to_frame()
-    table = distinct.with_columns(name=pl.col("key").cast(pl.String)).select("key", **columns)
-    table = table.with_columns(pl.col(pl.String).cast(pl.Categorical))
-    joined = names.alias("key").to_frame().join(table, on="key", how="left", maintain_order="left")
-    return joined.drop("key").get_columns()
+    keys = names.alias("name").to_frame()
+    return by_distinct_rows(keys, lambda distinct: distinct.select(**columns)).get_columns()
 
 
 def read_space(path: Path, progress: Progress | None) -> Message:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -12,17 +13,22 @@ from stepscope.common.text import plural
 from stepscope.readers.protos import Message, decode
 from stepscope.readers.source import Progress
 from stepscope.readers.xplane import cpu, devices, host
-from stepscope.readers.xplane.devices import find_gaps
 from stepscope.readers.xplane.plane import UNIX_TIME_FROM_NS, Plane, Stats, read_space
 from stepscope.readers.xplane.wire import WireError
+from stepscope.trace.beside import in_pairs
 from stepscope.trace.schema import DEVICE, HOST, MARKS, MEMORY, Identity, Trace, conform
 
 _OTHER_DEVICE = re.compile(r"/device:(?!TPU|GPU|CPU|CUSTOM)")
-_DEVICE_PLANE = re.compile(r"/device:(TPU|GPU):([0-9]{1,6})")
+_DEVICE_PLANE = re.compile(r"/device:(TPU|GPU):[0-9]{1,6}")
 _DEVICE_STATS: Stats = {
     **dict.fromkeys(["device_type_string", "gpu_device_name", "device_vendor"], pl.Categorical),
     **dict.fromkeys(["peak_teraflops_per_second", "peak_hbm_bw_gigabytes_per_second"], pl.Float64),
     "memory_size": pl.Int64,
+}
+_DEVICE_NOTICES = {
+    "no_operators": "the profile has no operators, so each whole program counts as compute",
+    "cut_runs": "a program's run that the capture's edge cut short is not taken for a step",
+    "lost_events": "the device's trace buffers overflowed, so work is missing; record fewer steps",
 }
 
 
@@ -77,12 +83,14 @@ class _Profile:
         self._warn("incomplete_events", dropped, message)
 
     def _accelerators(self, threads: pl.DataFrame) -> list[Trace]:
+        planes = [p for p in self._planes if _DEVICE_PLANE.fullmatch(p.name) and p.lines]
+        rows = sum(len(line.events) for plane in planes for line in plane.lines)
         traces = []
-        for plane in self._planes:
-            found = _DEVICE_PLANE.fullmatch(plane.name)
-            if found and plane.lines:
-                trace = self._accelerator(plane, found[1], int(found[2]), threads)
-                traces += [trace] if trace.device.height or trace.marks.height else []
+        for trace in in_pairs(rows, partial(self._accelerator, threads), planes):
+            for notice in trace.notices:
+                self._warn(notice.kind, notice.count, notice.message)
+            if trace.device.height or trace.marks.height:
+                traces.append(replace(trace, notices=()))
         sparse = sum("SparseCore" in plane.name and bool(plane.lines) for plane in self._planes)
         self._warn("sparse_cores", sparse, "left out SparseCore planes; waits for them do count")
         unread = [
@@ -94,39 +102,36 @@ class _Profile:
         self._warn("unread_events", len(unread), message)
         return sorted(traces, key=lambda trace: trace.identity.device_index or 0)
 
-    def _accelerator(self, plane: Plane, family: str, index: int, threads: pl.DataFrame) -> Trace:
+    def _accelerator(self, threads: pl.DataFrame, plane: Plane) -> Trace:
+        _, family, index = plane.name.split(":")
         runs = devices.read_runs(plane)
         launches = host.find_launches(threads, runs)
         runs = runs.with_columns(correlation=host.correlation_of(pl.lit(launches)))
         work = (
             devices.read_kernels(plane) if family == "GPU" else devices.read_operators(plane, runs)
         )
-        if work.is_empty() and runs.height:
-            message = "the profile has no operators, so each whole program counts as compute"
-            self._warn("no_operators", 1, message)
+        if has_only_runs := work.is_empty() and not runs.is_empty():
             work = conform(
                 runs.with_columns(kind=pl.lit("compute"), category=pl.lit("module"), stream="line"),
                 DEVICE,
             )
         whole_runs = devices.drop_cut_runs(runs, work)
-        message = "a program's run that the capture's edge cut short is not taken for a step"
-        self._warn("cut_runs", runs.height - whole_runs.height, message)
         if family == "TPU":
-            self._runs[index] = runs.select("name", "correlation").drop_nulls()
+            self._runs[int(index)] = runs.select("name", "correlation").drop_nulls()
         modules = conform(whole_runs.with_columns(kind=pl.lit("module")), MARKS)
-        return Trace(
-            identity=_with_device(self._identity, plane, family, index),
-            device=work,
-            marks=pl.concat([devices.read_steps(plane), modules]),
-            gaps=find_gaps(whole_runs.filter(family == "TPU"), work, self._dropped(plane)),
-        )
-
-    def _dropped(self, plane: Plane) -> pl.DataFrame:
         notes = plane.events(plane.lines_named("XLA TraceMe"), {})
         dropped = notes.filter(name="Trace Buffers Dropped")
-        message = "the device's trace buffers overflowed, so work is missing; record fewer steps"
-        self._warn("lost_events", len(dropped), message)
-        return dropped
+        counts = int(has_only_runs), runs.height - whole_runs.height, len(dropped)
+        return Trace(
+            identity=_with_device(self._identity, plane, family, int(index)),
+            device=work,
+            marks=pl.concat([devices.read_steps(plane), modules]),
+            gaps=devices.find_gaps(whole_runs.filter(family == "TPU"), work, dropped),
+            notices=tuple(
+                Notice(kind, None, count, message)
+                for (kind, message), count in zip(_DEVICE_NOTICES.items(), counts, strict=True)
+            ),
+        )
 
     def _warn(self, kind: str, count: int, message: str) -> None:
         if count:
@@ -141,7 +146,7 @@ def _with_host(
     threads, allocations = events.threads, events.allocations
     launched = [trace.device["correlation"].drop_nulls().unique() for trace in traces]
     anyones = pl.concat(launched).unique()
-    every_run = pl.concat(runs.values()) if runs else None
+    every_run = pl.concat(runs[index] for index in sorted(runs)) if runs else None
     lost = anyones.clear() if every_run is None else host.lost_launches(threads, every_run)
     spans = conform(host.spans(threads, pl.concat([anyones, lost])), HOST)
     annotations = host.annotations(threads)

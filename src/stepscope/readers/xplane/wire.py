@@ -158,7 +158,10 @@ class Messages:
         own = (last_bytes ^ (last_bytes - 1)) & _LOW_BITS  # a bit in each byte up to the first last
         values = words & (own * 0x7F)
         for shift, low in ((1, 0x007F007F007F007F), (2, 0x00003FFF00003FFF), (4, 0x0FFFFFFF)):
-            values = (values & low) | (values & ~low) >> shift
+            high = values & ~low
+            values ^= high
+            high >>= shift
+            values |= high
         ends = at + ((own * _LOW_BITS) >> 56)
         longer = np.flatnonzero(last_bytes == 0)
         ninth, tenth = (self._bytes[at[longer] + index].astype(np.int64) for index in (8, 9))

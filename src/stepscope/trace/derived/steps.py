@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -61,16 +62,16 @@ class Steps:
     paused: Intervals = field(default_factory=Intervals.of)  # as for evaluation: in no step
     notices: tuple[Notice, ...] = ()
 
-    @property
+    @cached_property
     def counted(self) -> pl.DataFrame:
         return self.table.filter(~pl.col("excluded"))
 
-    @property
+    @cached_property
     def on_device(self) -> Intervals:
         """The time of the counted steps."""
         return Intervals.of_rows(self.counted)
 
-    @property
+    @cached_property
     def on_host(self) -> Intervals:
         """When the host was in a counted step."""
         return Intervals.of(self.counted["opens"], self.counted["closes"]) - self.paused
