@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from operator import or_
 from typing import Self
 
 import numpy as np
@@ -66,8 +68,9 @@ class Intervals:
 
     def __invert__(self) -> Self:
         first, last = np.append(-NEVER, self.ends), np.append(self.starts, NEVER)
-        filled = last > first
-        return type(self)(first[filled], last[filled])
+        if not (filled := last > first).all():
+            first, last = first[filled], last[filled]
+        return type(self)(first, last)
 
     def __and__(self, other: Self) -> Self:
         few, many = sorted((self, other), key=lambda each: len(each.starts))
@@ -89,7 +92,7 @@ class Intervals:
         return type(self)(starts, ends)
 
     def __sub__(self, other: Self) -> Self:
-        return self & ~other
+        return self & ~other if len(self.starts) else self
 
     @property
     def total(self) -> int:
@@ -117,3 +120,9 @@ class Intervals:
         if not len(self.starts):
             return np.asarray(opened > 0)
         return np.asarray((opened > 0) & np.less(instants, self.ends.take(opened - 1)))
+
+
+def disjoint(*claims: Intervals) -> list[Intervals]:
+    """Gives each instant to the first claim that holds it."""
+    before = accumulate(claims[:-1], or_, initial=Intervals.of())
+    return [claim - taken for claim, taken in zip(claims, before, strict=True)]

@@ -51,7 +51,9 @@ def time_by_cause(trace: RankTrace) -> dict[str, Intervals]:
     return lost | {
         "host": lost["host"] - collecting - overheads.time,
         "gc": lost["host"] & collecting,
-        "startup": (idle | lost["other"] | lost["input"] | lost["copy"]) & overheads.startup,
+        "startup": Intervals.union(
+            [overheads.startup & t for t in (idle, lost["other"], lost["input"], lost["copy"])]
+        ),
         "copy": lost["copy"] - overheads.startup,
         "allocator": idle & overheads.allocating,
         "compiling": idle & overheads.compiling,

@@ -1,19 +1,17 @@
 """Device work, API calls and event waits. Every frame has a `process` column."""
 
+import numpy as np
 import polars as pl
 
-from stepscope.readers.nsight.export import NsightDatabase, process_of
+from stepscope.readers.nsight.export import NsightDatabase
+from stepscope.trace.columns import ints
+from stepscope.trace.intervals import distinct
 from stepscope.trace.schema import WORK_KIND
 
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
-_WORK = {
-    "process": process_of("globalPid"),
-    "device": "deviceId",
-    "stream": "streamId",
-    "start": "start",
-    "end": "end",
-    "correlation": "nullif(correlationId, 0)",
-}
+_SPAN = {"start": "start", "end": "end", "correlation": "correlationId"}
+_WORK = {**_SPAN, "device": "deviceId", "stream": "streamId"}
+_ID_OR_NULL = pl.when(pl.col("correlation") != 0).then("correlation")
 # Nsight's ENUM_CUDA_MEMCPY_OPER and ENUM_CUDA_MEM_KIND, as PyTorch's profiler spells them.
 _DIRECTIONS = dict(
     enumerate(
@@ -28,13 +26,16 @@ _MEMORIES = dict(
 
 
 def read_work(export: NsightDatabase) -> pl.DataFrame:
-    kernels = export.read(_ACTIVITY + "KERNEL", **_WORK, long="demangledName", short="shortName")
-    kernels = kernels.with_columns(name_id=pl.coalesce("long", "short"))
-    copies = export.read(
-        _ACTIVITY + "MEMCPY", **_WORK, bytes="bytes", way="copyKind", src="srcKind", dst="dstKind"
-    )
-    memsets = export.read(_ACTIVITY + "MEMSET", **_WORK, bytes="bytes", dst="memKind")
-    graphs = export.read(_ACTIVITY + "GRAPH_TRACE", **_WORK, graph="graphId")
+    def read(table: str, **columns: str) -> pl.DataFrame:
+        return export.read_events(_ACTIVITY + table, "globalPid", **_WORK, **columns)
+
+    kernels = read("KERNEL", name_id="demangledName")
+    if kernels["name_id"].has_nulls():
+        short = export.read(_ACTIVITY + "KERNEL", short="shortName")["short"]
+        kernels = kernels.with_columns(pl.col("name_id").fill_null(short))
+    copies = read("MEMCPY", bytes="bytes", way="copyKind", src="srcKind", dst="dstKind")
+    memsets = read("MEMSET", bytes="bytes", dst="memKind")
+    graphs = read("GRAPH_TRACE", graph="graphId")
     way = pl.col("way").replace_strict(_DIRECTIONS, default="Unknown")
     src, dst = (pl.col(end).replace_strict(_MEMORIES, default="Unknown") for end in ("src", "dst"))
     graph = pl.concat_str(pl.lit("CUDA graph"), "graph", separator=" ", ignore_nulls=True)
@@ -44,24 +45,19 @@ def read_work(export: NsightDatabase) -> pl.DataFrame:
         _label(memsets, pl.format("Memset ({})", dst), "copy", "memset"),
         _label(graphs, graph, "compute", "graph"),
     ]
-    work = pl.concat(parts, how="diagonal").with_columns(pl.col("device").fill_null(0))
+    work = pl.concat(parts, how="diagonal").with_columns(pl.col("device").fill_null(0), _ID_OR_NULL)
     return export.keep_whole(work, "device event")
 
 
 def read_calls(export: NsightDatabase) -> pl.DataFrame:
     calls = pl.concat(
-        export.read(
-            _ACTIVITY + table,
-            process=process_of("globalTid"),
-            thread="globalTid & 0xFFFFFF",
-            start="start",
-            end="end",
-            correlation="nullif(correlationId, 0)",
-            name_id="nameId",
-        )
+        export.read_events(_ACTIVITY + table, "globalTid", **_SPAN, name_id="nameId")
         for table in ("RUNTIME", "DRIVER")
     )
     calls = _with_names(export, export.keep_whole(calls, "CUDA call"), r"(_v\d+|_pt(sz|ds))+$")
+    calls = calls.with_columns(_ID_OR_NULL)
+    if len(distinct(ids := calls["correlation"].drop_nulls().to_numpy())) == len(ids):
+        return calls
     # A runtime call may share its id with the driver call inside it. The outer one keeps it.
     is_first = pl.col("correlation").is_first_distinct().over("process")
     return calls.sort("start", "end", descending=[False, True]).with_columns(
@@ -71,12 +67,14 @@ def read_calls(export: NsightDatabase) -> pl.DataFrame:
 
 def read_waits(export: NsightDatabase, calls: pl.DataFrame) -> pl.DataFrame:
     """Stream syncs, and waits for an event with the last record of that event before them."""
-    ids = {"process": process_of("globalPid"), "event": "eventId"}
-    syncs = export.read(
-        _ACTIVITY + "SYNCHRONIZATION", **ids, correlation="correlationId", stream="streamId"
-    )
-    records = export.read(
-        _ACTIVITY + "CUDA_EVENT", **ids, on_correlation="correlationId", on_stream="streamId"
+    syncs, records = (
+        export.read_events(_ACTIVITY + table, "globalPid", event="eventId", **columns).drop(
+            "thread"
+        )
+        for table, columns in [
+            ("SYNCHRONIZATION", {"correlation": "correlationId", "stream": "streamId"}),
+            ("CUDA_EVENT", {"on_correlation": "correlationId", "on_stream": "streamId"}),
+        ]
     )
     # Told by the call's name: syncType is 0 in some exports, and takes a query for a wait.
     waiting = calls.join(syncs, on=["process", "correlation"]).select(
@@ -100,10 +98,10 @@ def read_waits(export: NsightDatabase, calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_names(export: NsightDatabase, rows: pl.DataFrame, suffix: str = "$") -> pl.DataFrame:
-    ids = rows["name_id"].unique()
-    names = export.look_up(ids).fill_null("(unnamed)").str.replace(suffix, "").cast(pl.Categorical)
-    lookup = pl.DataFrame({"name_id": ids, "name": names})
-    return rows.join(lookup, on="name_id", nulls_equal=True, maintain_order="left").drop("name_id")
+    ids = distinct(ints(rows, "name_id"))
+    names = export.look_up(pl.Series(ids)).fill_null("(unnamed)").str.replace(suffix, "")
+    named = names.cast(pl.Categorical).gather(np.searchsorted(ids, ints(rows, "name_id")))
+    return rows.drop("name_id").with_columns(name=named)
 
 
 def _label(rows: pl.DataFrame, name: pl.Expr, kind: str, category: str) -> pl.DataFrame:
@@ -111,4 +109,8 @@ def _label(rows: pl.DataFrame, name: pl.Expr, kind: str, category: str) -> pl.Da
         name=name.cast(pl.Categorical),
         kind=pl.lit(kind, WORK_KIND),
         category=pl.lit(category, pl.Categorical),
-    ).select(pl.selectors.by_name(*_WORK, "name", "kind", "category", "bytes", require_all=False))
+    ).select(
+        pl.selectors.by_name(
+            *_WORK, "process", "name", "kind", "category", "bytes", require_all=False
+        )
+    )

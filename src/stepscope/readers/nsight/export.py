@@ -3,8 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import cached_property
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,8 @@ from stepscope.common.text import plural
 
 _ROWS_AT_ONCE = 65_536
 _THREADS = 4
+_FEW_CHARACTERS = 50_000
 _TEXT_COLUMNS = {"name", "text", "value"}
-
-
-def process_of(global_id: str) -> str:
-    """SQL for a global thread or process id without its thread bits. It keeps the bits that tell
-    machines and containers apart, so it is unique in a file where the pid may not be."""
-    return f"{global_id} >> 24"
 
 
 def pid_of(process: int) -> int:
@@ -32,11 +26,14 @@ def pid_of(process: int) -> int:
 class NsightDatabase:
     """Nsight leaves out tables without rows and adds columns by version: both read as null."""
 
-    def __init__(self, path: Path, address: str) -> None:
+    def __init__(self, path: Path, address: str, stack: ExitStack) -> None:
         self.path, self._address = path, address
         self.notices: list[Notice] = []
+        self._connection = stack.enter_context(self._connected())
         listed = self._rows("SELECT name FROM sqlite_master WHERE type = 'table'")
         self.tables = {name for (name,) in listed}
+        # These include environments: look up ids, never search the values.
+        self._strings = self.read("StringIds", id="id", value="value").unique("id").drop_nulls()
 
     def read(
         self,
@@ -63,37 +60,61 @@ class NsightDatabase:
         query = f"SELECT {arrays} FROM {table} WHERE rowid BETWEEN ? AND ? AND ({where})"
 
         def piece(rows: tuple[int, int]) -> pl.DataFrame:
-            return then(self._decode(table, self._rows(query, *rows)[0], schema))
+            with self._connected() as own:  # a connection serves one thread
+                return then(self._decode(table, own.execute(query, rows).fetchone(), schema))
 
+        ranges = list(self._row_ranges(table))
+        if len(ranges) == 1:
+            return then(self._decode(table, self._rows(query, *ranges[0])[0], schema))
         with ThreadPoolExecutor(_THREADS) as pool:
-            return pl.concat([empty, *pool.map(piece, self._row_ranges(table))])
+            return pl.concat([empty, *pool.map(piece, ranges)])
 
-    @cached_property
-    def strings(self) -> pl.DataFrame:
-        """`id` and `value`. These include environments: look up ids, never search the values."""
-        return self.read("StringIds", id="id", value="value").unique("id").drop_nulls()
+    def read_events(
+        self,
+        table: str,
+        owner: str,
+        where: str = "1",
+        then: Callable[[pl.DataFrame], pl.DataFrame] = pl.DataFrame.clone,
+        /,
+        **columns: str,
+    ) -> pl.DataFrame:
+        """As `read`, with the `process` and `thread` of the global id in the column `owner`.
+
+        A process keeps the bits that tell machines and containers apart, so it is unique in a
+        file where the pid may not be.
+        """
+        ids = {"process": pl.col("id") // (1 << 24), "thread": pl.col("id") & 0xFFFFFF}
+        return self.read(
+            table,
+            where,
+            lambda rows: then(rows.with_columns(**ids).drop("id")),
+            id=owner,
+            **columns,
+        )
 
     def look_up(self, ids: pl.Series) -> pl.Series:
         return ids.replace_strict(
-            self.strings["id"], self.strings["value"], default=None, return_dtype=pl.String
+            self._strings["id"], self._strings["value"], default=None, return_dtype=pl.String
         )
 
     def keep_whole(self, spans: pl.DataFrame, what: str) -> pl.DataFrame:
         """Drops, and counts, the rows that lack a process or a proper start and end."""
-        whole = spans.filter(pl.col("end") >= pl.col("start"), pl.col("process").is_not_null())
-        if count := spans.height - whole.height:
+        is_whole = (spans["end"] >= spans["start"]) & spans["process"].is_not_null()
+        if count := len(spans) - int(is_whole.sum()):
             message = f"left out {plural(count, what)} with no end or no process"
             self.warn("incomplete_events", count, message)
-        return whole
+        return spans.filter(is_whole) if count else spans
 
     def warn(self, kind: str, count: int, message: str) -> None:
         self.notices.append(Notice(kind, str(self.path), count, message))
 
     def _rows(self, query: str, *arguments: int) -> list[Any]:
-        """A connection serves one thread, and is cheap."""
-        with closing(sqlite3.connect(self._address, uri=True)) as connection:
-            connection.text_factory = lambda text: text.decode(errors="replace")
-            return connection.execute(query, arguments).fetchall()
+        return self._connection.execute(query, arguments).fetchall()
+
+    def _connected(self) -> closing[sqlite3.Connection]:
+        connection = sqlite3.connect(self._address, uri=True)
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        return closing(connection)
 
     def _row_ranges(self, table: str) -> Iterator[tuple[int, int]]:
         query, last = f"SELECT min(rowid) FROM {table} WHERE rowid > ?", -1
@@ -115,8 +136,10 @@ class NsightDatabase:
 
 
 def _column(array: str, dtype: type[pl.DataType]) -> pl.Series:
-    if dtype is pl.String or array == "[]":
+    if dtype is pl.String:
         return pl.Series(msgspec.json.decode(array, type=list[str | None]), dtype=dtype)
+    if len(array) < _FEW_CHARACTERS:
+        return pl.Series(msgspec.json.decode(array, type=list[int | None]), dtype=dtype)
     # As a file with a comma after each line, which spares making an object of every number.
     return pl.read_csv(
         array[1:-1].encode(),

@@ -39,7 +39,7 @@ def open_export(path: Path) -> Iterator[NsightDatabase]:
         try:
             # Immutable, so that SQLite takes no lock and writes no journal beside the file.
             address = f"{file.resolve().as_uri()}?mode=ro&immutable=1"
-            export = NsightDatabase(path, address)
+            export = NsightDatabase(path, address, stack)
             _check_schema(export)
             if _is_cut(head, file):
                 raise InputError(f"{path}: is cut short; {_AGAIN}")

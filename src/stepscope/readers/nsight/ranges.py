@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stepscope.readers.nsight.export import NsightDatabase, process_of
+from stepscope.readers.nsight.export import NsightDatabase
 from stepscope.trace.schema import HOST_KIND
 
 _RANGE_TYPES = "eventType IN (59, 60, 70, 71)"  # push/pop and start/end, live or from NVTXT files
@@ -17,12 +17,11 @@ _OPERATOR = (
 
 
 def read_ranges(export: NsightDatabase, last_call_ns: int) -> pl.DataFrame:
-    ranges = export.read(
+    ranges = export.read_events(
         "NVTX_EVENTS",
+        "globalTid",
         _RANGE_TYPES,
         lambda piece: _split_text(_with_text(export, piece)),
-        process=process_of("globalTid"),
-        thread="globalTid & 0xFFFFFF",
         start="start",
         end="end",
         domain="domainId",
@@ -88,13 +87,8 @@ def _mark_operators(ranges: pl.DataFrame) -> pl.DataFrame:
 
 def _tell_domains_apart(export: NsightDatabase, ranges: pl.DataFrame) -> pl.DataFrame:
     """A name that several domains use becomes "domain:name", except in the default domain."""
-    domains = export.read(
-        "NVTX_EVENTS",
-        _DOMAIN_TYPE,
-        process=process_of("globalTid"),
-        domain="domainId",
-        text="text",
-        text_id="textId",
+    domains = export.read_events(
+        "NVTX_EVENTS", "globalTid", _DOMAIN_TYPE, domain="domainId", text="text", text_id="textId"
     )
     key = ["process", "domain"]
     domains = _with_text(export, domains).unique(key).select(*key, "text")

@@ -10,7 +10,7 @@ from stepscope.common.errors import InputError
 from stepscope.readers.nsight import cuda
 from stepscope.readers.nsight.export import NsightDatabase, pid_of
 from stepscope.readers.nsight.ranges import read_ranges
-from stepscope.trace.columns import ints
+from stepscope.trace.columns import ints, named
 from stepscope.trace.schema import DEVICE, HOST, HOST_KIND, WAITS, Identity, Trace, conform
 
 _NOT_COLLECTED = r"CUDA|CUPTI|NVTX"
@@ -52,10 +52,8 @@ def _choose_processes(
     export: NsightDatabase, work: pl.DataFrame, calls: pl.DataFrame, ranges: pl.DataFrame
 ) -> list[int]:
     """Beside processes that use a GPU, the others are launchers and loader workers, not ranks."""
-    launches = calls.unique(["process", "name"]).filter(
-        pl.col("name").cast(pl.String).str.contains("Launch")
-    )
-    on_gpu = {*work["process"].unique(), *launches["process"]}
+    launching = calls["process"].filter(named(calls, re.compile("Launch")))
+    on_gpu = {*work["process"].unique(), *launching.unique()}
     annotated = set(ranges["process"].unique())
     if not on_gpu and not annotated:
         reason = quote_problems(export, _NOT_COLLECTED)
@@ -85,8 +83,10 @@ def _split_devices(
     busiest = busy.sort("ns", descending=True, maintain_order=True)["device"][0]
     for index in busy["device"]:
         own = work.filter(device=index)
-        others = work.filter(pl.col("device") != index).join(own, on="correlation", how="anti")
-        own_host = host.join(others, on="correlation", how="anti") if len(others) else host
+        own_host = host
+        if len(own) < len(work):
+            others = work.filter(pl.col("device") != index).join(own, on="correlation", how="anti")
+            own_host = host.join(others, on="correlation", how="anti")
         # The process's rank goes to the GPU that it trains on.
         ranked = identity if index == busiest else replace(identity, rank=None)
         yield Trace(

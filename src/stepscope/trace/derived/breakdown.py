@@ -11,7 +11,7 @@ from stepscope.common.causes import PARTS
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.steps import STEPS
-from stepscope.trace.intervals import NEVER, Intervals, Ints, distinct
+from stepscope.trace.intervals import NEVER, Intervals, Ints, disjoint, distinct
 from stepscope.trace.links import launch_times
 from stepscope.trace.schema import Schema, Trace, conform
 
@@ -45,11 +45,8 @@ def split_time(trace: "RankTrace") -> Breakdown:
     if trace.device_lost or trace.steps.markers_only:
         return Breakdown(None, paused)
     claims = _device_claims(trace) if len(trace.device) else _host_claims(trace)
-    parts, taken = dict.fromkeys(PARTS, Intervals.of()), paused
-    for part, claim in {**claims, "other": _ALWAYS}.items():
-        parts[part] = claim - taken
-        taken |= claim
-    return Breakdown(parts, paused)
+    granted = zip([*claims, "other"], disjoint(paused, *claims.values(), _ALWAYS)[1:], strict=True)
+    return Breakdown(dict.fromkeys(PARTS, Intervals.of()) | dict(granted), paused)
 
 
 def step_times(trace: "RankTrace") -> pl.DataFrame:

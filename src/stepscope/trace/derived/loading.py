@@ -48,8 +48,9 @@ def _before_uploads(trace: "RankTrace") -> Intervals:
     gaps = np.searchsorted(free.starts, starts[uploads]) - 1
     stretches = Intervals.of(free.starts[gaps], free.ends[gaps].clip(max=ends.max()))
     # What has a name of its own, such as logging or a reward, is not taken for input.
-    within = stretches.time_within(starts, ends) == ends - starts
-    unnamed = stretches - Intervals.of_rows(host, own & within)
+    rows = np.flatnonzero(own & ~of_kind(host, "api"))
+    within = stretches.time_within(starts[rows], ends[rows]) == ends[rows] - starts[rows]
+    unnamed = stretches - Intervals.of_rows(host, rows[within])
     long = unnamed.ends - unnamed.starts >= LONG_GAP_NS
     return Intervals(unnamed.starts[long], unnamed.ends[long]) - trace.steps.startup.time
 

@@ -2,14 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
 import numpy as np
 
-from stepscope.trace.columns import follow, ints, named, of_kind, per_name
-from stepscope.trace.derived.startup import COMPILING, disjoint
-from stepscope.trace.intervals import Intervals, Mask
+from stepscope.trace.columns import follow, ints, named, of_kind
+from stepscope.trace.derived.startup import COMPILING
+from stepscope.trace.intervals import Intervals, Mask, disjoint
 from stepscope.trace.links import launch_times
 from stepscope.trace.nesting import innermost
 from stepscope.trace.schema import Trace
@@ -24,7 +22,6 @@ _READ = re.compile("^Memcpy DtoH")
 _SMALL_BYTES = 4096
 _A_LOOP = 16  # reads in a row
 _LONGEST_PAUSE_NS = 1_000_000  # between them; a longer one is other work
-_ALLOCATOR, _COMPILER, _COMPILED = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Overheads:
 
     @property
     def time(self) -> Intervals:
-        return reduce(or_, self.by_cause().values())
+        return Intervals.union(list(self.by_cause().values()))
 
     def by_cause(self) -> dict[str, Intervals]:
         return {
@@ -52,19 +49,14 @@ class Overheads:
 
 
 def find_overheads(trace: Trace, startup: Intervals) -> Overheads:
-    host, roles = trace.host, per_name(trace.host["name"], _role, np.int8)
-    between, breaks = _graph_breaks(trace, roles == _COMPILED)
-    allocating = Intervals.of_rows(host, (roles == _ALLOCATOR) & of_kind(host, "api"))
-    compiling = Intervals.of_rows(host, roles == _COMPILER)
+    host = trace.host
+    between, breaks = _graph_breaks(trace, named(host, _REGION))
+    allocating = Intervals.of_rows(host, named(host, ALLOCATING) & of_kind(host, "api"))
+    compiling = Intervals.of_rows(host, named(host, COMPILING))
     _, compiling, between, allocating, reads = disjoint(
         startup, compiling, between, allocating, _reads(trace)
     )
     return Overheads(startup, compiling, between, allocating, reads, breaks)
-
-
-def _role(name: str) -> int:
-    patterns = {_ALLOCATOR: ALLOCATING, _COMPILER: COMPILING, _COMPILED: _REGION}
-    return next((role for role, pattern in patterns.items() if pattern.search(name)), 0)
 
 
 def _graph_breaks(trace: Trace, regions: Mask) -> tuple[Intervals, Mask]:

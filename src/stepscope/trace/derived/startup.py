@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.trace.columns import follow, ints, named, of_kind
-from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
+from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, disjoint
 from stepscope.trace.kernels.classes import multiplies
 from stepscope.trace.links import called_operators, launch_times
 from stepscope.trace.schema import Trace
@@ -35,10 +35,7 @@ class Startup:
 
     @property
     def time(self) -> Intervals:
-        total = Intervals.of()
-        for time in self.by_cause.values():
-            total |= time
-        return total
+        return Intervals.union(list(self.by_cause.values()))
 
 
 def find_startup(trace: Trace, opens: Ints, closes: Ints) -> Startup:
@@ -57,15 +54,6 @@ def find_startup(trace: Trace, opens: Ints, closes: Ints) -> Startup:
         found["in the profiler"] = profiling - Intervals.of_rows(trace.device)
     parts = zip(found, disjoint(*found.values()), strict=True)
     return Startup({cause: time for cause, time in parts if time.total})
-
-
-def disjoint(*claims: Intervals) -> list[Intervals]:
-    """Gives each instant to the first claim that holds it."""
-    granted, taken = [], Intervals.of()
-    for claim in claims:
-        granted.append(claim - taken)
-        taken |= claim
-    return granted
 
 
 def _settled(compiling: Intervals, opens: Ints, closes: Ints) -> int:
