@@ -2,7 +2,6 @@
 
 import gc
 import io
-import os
 import signal
 import sys
 
@@ -13,6 +12,7 @@ from stepscope.cli import data, following, launching, reports, trials
 from stepscope.cli.streams import guarded
 from stepscope.common.errors import StepscopeError
 from stepscope.common.text import printable
+from stepscope.store.workers import tune_for_reading
 
 
 class _Commands(click.Group):
@@ -55,9 +55,7 @@ def stepscope(context: click.Context) -> None:
     stepscope report traces/      report on profiles that you have
     """
     if context.invoked_subcommand not in ("run", "tune", "demo"):  # a script would inherit it
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only spin
-        # Polars would keep what it frees for seconds, while NumPy asks the system for more.
-        os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:50,muzzy_decay_ms:0")
+        tune_for_reading()
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """Where files are read: in this process, in local processes, or on the user's executor."""
 
+import ctypes
 import gc
 import os
+import platform
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +19,7 @@ Result = TypeVar("Result")
 _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
+_GLIBC_OPTIONS = {-8: 1, -3: 32 << 20, -1: 64 << 20}  # M_ARENA_MAX, M_MMAP_ and M_TRIM_THRESHOLD
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -69,8 +72,20 @@ def pool_for(
         pool.shutdown(kill_workers=True)
 
 
+def tune_for_reading() -> None:
+    """Sets up a process of our own, before it loads NumPy and Polars."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only spin
+    # A fresh page costs as much as the work on it, so all threads reuse what any of them freed.
+    # Polars still gives its pages back soon, since NumPy has another allocator.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:300,muzzy_decay_ms:0")
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _GLIBC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def _start_worker(parent: int) -> None:
     gc.set_threshold(500_000)  # parsing makes many objects and no cycles
+    tune_for_reading()
 
     def end_with_parent() -> None:  # which cannot stop its workers if it is killed
         while os.getppid() == parent:

@@ -89,7 +89,8 @@ def in_batches(collectives: Iterable[tuple[int, pl.DataFrame]]) -> Iterator[pl.D
     held: list[tuple[int, pl.DataFrame]] = []
     first = count = 0
     for rank, rows in collectives:
-        if count >= batches.BATCH_ROWS:
+        # The first batch is larger, because a job that fits in it is spared all regrouping.
+        if count >= batches.BATCH_ROWS * (1 if first else 4):
             yield _stack(held).with_row_index("serial", first)
             held, first, count = [], first + count, 0
         held.append((rank, rows))

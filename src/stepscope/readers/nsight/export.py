@@ -84,13 +84,8 @@ class NsightDatabase:
         file where the pid may not be.
         """
         ids = {"process": pl.col("id") // (1 << 24), "thread": pl.col("id") & 0xFFFFFF}
-        return self.read(
-            table,
-            where,
-            lambda rows: then(rows.with_columns(**ids).drop("id")),
-            id=owner,
-            **columns,
-        )
+        columns["id"] = f"({owner})"  # as an expression, so that a file without it is refused
+        return self.read(table, where, lambda r: then(r.with_columns(**ids).drop("id")), **columns)
 
     def look_up(self, ids: pl.Series) -> pl.Series:
         return ids.replace_strict(
