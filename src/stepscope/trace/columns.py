@@ -31,7 +31,7 @@ def ints(table: pl.DataFrame, column: str, missing: int = -1) -> Ints:
     return filled.to_numpy().astype(np.int64, copy=False)
 
 
-def _once_a_table(derive: Callable[[pl.DataFrame], Derived]) -> Callable[[pl.DataFrame], Derived]:
+def once_a_table(derive: Callable[[pl.DataFrame], Derived]) -> Callable[[pl.DataFrame], Derived]:
     """Keeps the result while the table lives. No table in use is changed in place."""
     kept: dict[int, Derived] = {}
 
@@ -44,7 +44,7 @@ def _once_a_table(derive: Callable[[pl.DataFrame], Derived]) -> Callable[[pl.Dat
     return recall
 
 
-@_once_a_table
+@once_a_table
 def _kinds(table: pl.DataFrame) -> tuple[list[str], NDArray[Any]]:
     column = table["kind"]
     return cast(pl.Enum, column.dtype).categories.to_list(), column.to_physical().to_numpy()
@@ -95,8 +95,13 @@ class DistinctTexts:
                 found[rows] = by_code.take(self._codes[rows])
         return found
 
+    def mapped(self, change: Callable[[str], str], dtype: type[pl.DataType]) -> pl.Series:
+        """The column with `change` applied to each entry."""
+        changed = pl.Series([None, *map(change, self.texts.to_list())], dtype=dtype)
+        return changed.gather(self.spread(np.arange(1, len(changed)), np.uint32))
 
-@_once_a_table
+
+@once_a_table
 def _names(table: pl.DataFrame) -> DistinctTexts:
     return DistinctTexts(table["name"])
 
@@ -153,12 +158,9 @@ def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:
 
 def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:
     """A categorical column with `change` applied to each entry."""
-    changed: dict[str, str] = {}
-    if not per_name(names, lambda old: changed.setdefault(old, change(old)) != old, bool).any():
+    if not names.count():  # a column of nulls takes no memory
         return names
-    places = {old: place for place, old in enumerate(changed, 1)}
-    distinct = pl.Series(names.name, list(changed.values()), pl.Categorical)
-    return take(distinct, per_name(names, places.__getitem__, np.int64) - 1)
+    return DistinctTexts(names).mapped(change, pl.Categorical).alias(names.name)
 
 
 def take(column: pl.Series, rows: Ints) -> pl.Series:

@@ -14,7 +14,16 @@ import polars as pl
 
 from stepscope.trace import vocabulary
 from stepscope.trace.beside import side_by_side
-from stepscope.trace.columns import by_distinct, follow, ints, named, of_kind, reordered, rewrite
+from stepscope.trace.columns import (
+    by_distinct,
+    follow,
+    ints,
+    named,
+    of_kind,
+    once_a_table,
+    reordered,
+    rewrite,
+)
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.nesting import find_parents, innermost_of, nesting_order, outermost
 from stepscope.trace.schema import WORK_KIND, Trace
@@ -54,10 +63,11 @@ def launching_operators(trace: Trace) -> Ints:
     return _launching_operators(trace.host, trace.device)
 
 
+@once_a_table
 def called_operators(host: pl.DataFrame) -> Ints:
     """Returns each row's outermost operator. The autograd engine's wrappers are none."""
     operators = of_kind(host, "operator") & ~named(host, vocabulary.BACKWARD_NODE)
-    return outermost(ints(host, "parent"), operators)
+    return outermost(cast(Ints, ints(host, "parent").astype(np.int32)), operators)  # kept small
 
 
 def blocking_calls(trace: Trace) -> Mask:

@@ -4,13 +4,13 @@ import base64
 import hashlib
 import html
 import re
-import zlib
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.resources import files
 
 import jinja2
 import msgspec
+from isal import isal_zlib
 from markupsafe import Markup, escape
 
 from stepscope import __version__
@@ -39,7 +39,6 @@ _SCRIPTS = (
     *("core", "plot", "charts", "heat", "schedule", "tables"),
     *("tracks", "painter", "panel", "timeline", "timeline_input", "navigation", "main"),
 )
-_PACKING_LEVEL = 4  # the default takes three times as long, to save a twelfth
 _MOST_BYTES = 5_000_000
 _ROOMS = (1, 1 / 2, 1 / 8)  # shares of the budgets, which are for names as they usually are
 
@@ -56,8 +55,8 @@ def render_page(template: str, gather: Callable[[float], PageData]) -> str:
     for room in _ROOMS:
         content = gather(room)
         packed = _without_folders(msgspec.json.encode(content.pop("packed")).decode()).encode()
-        content["packed"] = base64.b64encode(zlib.compress(packed, _PACKING_LEVEL)).decode()
-        content["digest"] = zlib.crc32(packed)
+        content["packed"] = base64.b64encode(isal_zlib.compress(packed)).decode()
+        content["digest"] = isal_zlib.crc32(packed)
         page = _without_folders(_environment().get_template(template).render(content))
         if len(page.encode()) < _MOST_BYTES:
             break
@@ -85,6 +84,7 @@ def _environment() -> jinja2.Environment:
         finalize=_printable,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # a template runs once, so folding its constants only costs time
     )
     script = "\n".join(_source(f"scripts/{name}.js") for name in _SCRIPTS)
     environment.globals |= {

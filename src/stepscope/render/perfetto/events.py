@@ -1,12 +1,12 @@
 """Rows of the trace tables as Chrome trace events, under the names that PyTorch gives them."""
 
+from decimal import Decimal
+
 import msgspec
 import polars as pl
 
-from stepscope.trace.columns import rewrite
+from stepscope.trace.columns import DistinctTexts
 from stepscope.trace.export_schema import WorkLabels
-
-Members = dict[str, pl.Expr | str]  # each value is JSON text; a null leaves its key out
 
 SEPARATOR = ",\n"  # of events
 _HOST_CATEGORIES = {
@@ -54,17 +54,20 @@ def host_events(rows: pl.DataFrame) -> pl.Series:
     """Returns the JSON of each event, as the functions below do."""
     # PyTorch tells the backward side by this id, which other formats do not record.
     rows = rows.with_columns(pl.col("forward_thread").fill_null(pl.when("backward").then(1)))
-    lists = {
-        key: pl.col(name).cast(pl.String).replace("", None) for name, key in _HOST_LISTS.items()
-    }
+    lists = [
+        _text(f'"{key}":', pl.col(name).cast(pl.String).replace("", None))
+        for name, key in _HOST_LISTS.items()
+        if rows[name].count()
+    ]
     category = pl.col("kind").replace_strict(_HOST_CATEGORIES, return_dtype=pl.String)
-    return _slices(rows, category, _args(rows, _HOST_ARGS) | lists)
+    return _slices(rows, category, _args(rows, _HOST_ARGS) + lists)
 
 
 def work_events(rows: pl.DataFrame) -> pl.Series:
     labels = _args(rows, {name: name for name in WorkLabels.__struct_fields__})
+    own = _text('"stepscope":{', _listed(labels), "}")
     category = pl.col("category").cast(pl.String).replace_strict(_WORK_CATEGORIES, default="kernel")
-    return _slices(rows, category, _args(rows, _WORK_ARGS) | {"stepscope": _object(labels)})
+    return _slices(rows, category, [*_args(rows, _WORK_ARGS), own])
 
 
 def wait_events(rows: pl.DataFrame) -> pl.Series:
@@ -79,31 +82,26 @@ def derived_events(rows: pl.DataFrame, category: str) -> pl.Series:
 
 def memory_events(rows: pl.DataFrame) -> pl.Series:
     on_device, place = pl.col("on_device"), _place("time")
-    args = _object(_args(rows, _MEMORY_ARGS) | {"Device Type": on_device.cast(pl.Int8)})
-    instant = _object({"ph": '"i"', "s": '"t"', "name": '"[memory]"', **place, "args": args})
-    name = pl.when(on_device).then(pl.lit('"device bytes"')).otherwise(pl.lit('"host bytes"'))
-    totals = _object(_args(rows, {"allocated": "allocated", "reserved": "reserved"}))
-    counter = _object({"ph": '"C"', "name": name, **place, "args": totals})
-    return _pairs(rows, instant, pl.when(totals != "{}").then(counter))
+    args = _listed([*_args(rows, _MEMORY_ARGS), _text('"Device Type":', on_device.cast(pl.Int8))])
+    instant = _text('{"ph":"i","s":"t","name":"[memory]"', *place, ',"args":{', args, "}}")
+    name = pl.when(on_device).then(pl.lit("device")).otherwise(pl.lit("host"))
+    totals = _listed(_args(rows, {"allocated": "allocated", "reserved": "reserved"}))
+    counter = _text('{"ph":"C","name":"', name, ' bytes"', *place, ',"args":{', totals, "}}")
+    return _pairs(rows, instant, pl.when(totals != "").then(counter))
 
 
 def arrow_events(rows: pl.DataFrame) -> pl.Series:
     """Each end binds to the slice that is open on its track at its time."""
-    arrow: Members = {"cat": '"ac2g"', "name": '"launch"', "id": pl.col("id"), "bp": '"e"'}
-    begins = _object({"ph": '"s"', **arrow, **_place("start", "_launch")})
-    return _pairs(rows, begins, _object({"ph": '"f"', **arrow, **_place("start")}))
+    arrow = ',"cat":"ac2g","name":"launch","id":', pl.col("id"), ',"bp":"e"'
+    begins = _text('{"ph":"s"', *arrow, *_place("start", "_launch"), "}")
+    return _pairs(rows, begins, _text('{"ph":"f"', *arrow, *_place("start"), "}"))
 
 
-def _slices(rows: pl.DataFrame, category: pl.Expr, args: Members) -> pl.Series:
-    event: Members = {
-        "ph": '"X"',
-        "cat": pl.format('"{}"', category),
-        "name": _json(rows["name"]).fill_null('""'),
-        **_place("start"),
-        "dur": _micros(pl.col("end") - pl.col("start")),
-        "args": _object(args),
-    }
-    return rows.select(_object(event)).to_series()
+def _slices(rows: pl.DataFrame, category: pl.Expr, args: list[pl.Expr]) -> pl.Series:
+    name = _json(rows["name"]).fill_null('""')
+    length = _micros(pl.col("end") - pl.col("start"))
+    head = '{"ph":"X","cat":"', category, '","name":', name, *_place("start"), ',"dur":', length
+    return rows.select(_text(*head, ',"args":{', _listed(args), "}}")).to_series()
 
 
 def _pairs(rows: pl.DataFrame, first: pl.Expr, second: pl.Expr) -> pl.Series:
@@ -111,31 +109,33 @@ def _pairs(rows: pl.DataFrame, first: pl.Expr, second: pl.Expr) -> pl.Series:
     return rows.select(both).to_series()
 
 
-def _place(time: str, suffix: str = "") -> Members:
+def _place(time: str, suffix: str = "") -> tuple[pl.Expr | str, ...]:
     pid, tid, ns = (pl.col(column + suffix) for column in ("pid", "tid", time))
-    return {"pid": pid, "tid": tid, "ts": _micros(ns)}
+    return ',"pid":', pid, ',"tid":', tid, ',"ts":', _micros(ns)
 
 
-def _args(rows: pl.DataFrame, keys: dict[str, str]) -> Members:
-    return {key: _json(rows[column]) for column, key in keys.items() if rows[column].count()}
-
-
-def _json(column: pl.Series) -> pl.Expr:
-    if column.dtype.is_numeric():
-        return pl.col(column.name)
-    texts = column.cast(pl.Categorical)
-    return pl.lit(rewrite(texts, lambda text: msgspec.json.encode(text).decode())).cast(pl.String)
-
-
-def _object(members: Members) -> pl.Expr:
-    pairs = [
-        pl.concat_str(pl.lit(f'"{key}":'), pl.lit(value) if isinstance(value, str) else value)
-        for key, value in members.items()
+def _args(rows: pl.DataFrame, keys: dict[str, str]) -> list[pl.Expr]:
+    """The members of a JSON object. Where a value is null, so is its member."""
+    return [
+        _json(rows[column], f'"{key}":') for column, key in keys.items() if rows[column].count()
     ]
-    inside = pl.concat_str(pairs, separator=",", ignore_nulls=True) if pairs else pl.lit("")
-    return pl.concat_str(pl.lit("{"), inside, pl.lit("}"))
+
+
+def _json(column: pl.Series, before: str = "") -> pl.Expr:
+    if column.dtype.is_numeric():
+        return _text(before, pl.col(column.name))
+    texts = DistinctTexts(column.cast(pl.Categorical) if column.dtype == pl.String else column)
+    return pl.lit(texts.mapped(lambda text: before + msgspec.json.encode(text).decode(), pl.String))
+
+
+def _listed(members: list[pl.Expr]) -> pl.Expr:
+    return pl.concat_str(members, separator=",", ignore_nulls=True) if members else pl.lit("")
+
+
+def _text(*pieces: pl.Expr | str) -> pl.Expr:
+    return pl.concat_str(pl.lit(piece) if isinstance(piece, str) else piece for piece in pieces)
 
 
 def _micros(ns: pl.Expr) -> pl.Expr:
-    """Writes microseconds as text, because a float cannot hold hours to the nanosecond."""
-    return pl.format("{}.{}", ns // 1000, (ns % 1000).cast(pl.String).str.zfill(3))
+    """As a decimal, because a float cannot hold hours to the nanosecond."""
+    return ns * pl.lit(Decimal("0.001"))

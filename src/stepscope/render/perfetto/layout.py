@@ -28,9 +28,12 @@ def find_lanes(starts: Ints, ends: Ints, may_nest: bool) -> Ints:
 
     Perfetto drops or hides slices that cross others on their track.
     """
+    # Most slices meet no other, and take the first lane without a turn of the loop.
+    is_apart = np.maximum.accumulate(ends)[:-1] <= starts[1:]
+    crowded = ~(np.r_[True, is_apart] & np.r_[is_apart, True])[: len(starts)]
     lanes = []
     stacks: list[list[int]] = []  # for each lane, the ends of its open slices
-    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+    for start, end in zip(starts[crowded].tolist(), ends[crowded].tolist(), strict=True):
         for lane, stack in enumerate(stacks):  # noqa: B007 - the lane is used after the loop
             while stack and stack[-1] <= start:
                 stack.pop()
@@ -41,7 +44,9 @@ def find_lanes(starts: Ints, ends: Ints, may_nest: bool) -> Ints:
             stacks.append([])
         stacks[lane].append(end)
         lanes.append(lane)
-    return np.array(lanes, np.int64)
+    found = np.zeros(len(starts), np.int64)
+    found[crowded] = lanes
+    return found
 
 
 class Tracks:
@@ -90,7 +95,8 @@ def chrome_trace(exhibits: Sequence[Exhibit]) -> Iterator[bytes]:
     for layout in layouts:
         for rows, write in layout.tables(arrow_ids):
             for chunk in rows.iter_slices(_EVENTS_A_CHUNK):
-                yield events.SEPARATOR.join(["", *write(chunk).to_list()]).encode()
+                yield events.SEPARATOR.encode()
+                yield write(chunk).str.join(events.SEPARATOR).cast(pl.Binary).item()
     yield b"\n]}\n"
 
 
@@ -236,15 +242,14 @@ class _Layout:
 
 def _region_runs(rows: pl.DataFrame) -> pl.DataFrame:
     """A slice for each run of consecutive rows with one region and phase."""
-    region, phase = pl.col("region").cast(pl.String), pl.col("phase").cast(pl.String)
-    suffix = phase.replace(
-        {"forward": "", "backward": markers.BACKWARD, "recompute": " (recompute)"}
+    rows = rows.select("start", "end", "region", "phase").sort("start", maintain_order=True)
+    run = pl.col("region").rle_id() + pl.col("phase").rle_id()
+    runs = rows.group_by(run.alias("run"), maintain_order=True).agg(
+        pl.col("region", "phase").first().cast(pl.String), pl.min("start"), pl.max("end")
     )
-    rows = rows.sort("start").select("start", "end", name=region + suffix)
-    runs = rows.group_by(pl.col("name").rle_id().alias("run"), maintain_order=True).agg(
-        pl.col("name").first(), pl.col("start").min(), pl.col("end").max()
-    )
-    return runs.drop_nulls("name")
+    suffixes = {"forward": "", "backward": markers.BACKWARD, "recompute": " (recompute)"}
+    name = pl.col("region") + pl.col("phase").replace(suffixes)
+    return runs.select("start", "end", name=name).drop_nulls("name")
 
 
 def gzipped(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -77,19 +77,22 @@ def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
     alike: defaultdict[str, list[str]] = defaultdict(list)
     for kernel in sorted(set(kernels)):
         alike[_clipped(short_name(kernel))].append(kernel)
-    names, taken = {}, Counter[str]()
-    for short, members in alike.items():
-        if len(members) == 1:
-            names[members[0]] = short
-            continue
-        # A type tells more than a number does.
-        word = _PART if short.endswith("…") else _WORD
-        texts = {member: demangled(member).removeprefix("void ") for member in members}
-        words = {m: sorted(word.findall(text), key=_is_number) for m, text in texts.items()}
-        for member, telling in _telling_words(words, _MOST_WORDS).items():
-            name = f"{short} [{', '.join(telling)}]" if telling else short
-            taken[name] += 1
-            names[member] = name if taken[name] == 1 else f"{name} #{taken[name]}"
+    return {k: name for short, own in alike.items() for k, name in _told_apart(short, tuple(own))}
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def _told_apart(short: str, kernels: tuple[str, ...]) -> list[tuple[str, str]]:
+    if len(kernels) == 1:
+        return [(kernels[0], short)]
+    word = _PART if short.endswith("…") else _WORD
+    texts = {kernel: demangled(kernel).removeprefix("void ") for kernel in kernels}
+    # A type tells more than a number does.
+    words = {k: sorted(word.findall(text), key=_is_number) for k, text in texts.items()}
+    names, taken = [], Counter[str]()
+    for kernel, telling in _telling_words(words, _MOST_WORDS).items():
+        name = f"{short} [{', '.join(telling)}]" if telling else short
+        taken[name] += 1
+        names.append((kernel, name if taken[name] == 1 else f"{name} #{taken[name]}"))
     return names
 
 

@@ -15,11 +15,11 @@ from stepscope.common.causes import MEASURED
 from stepscope.render.page.timeline.events import work_rows
 from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.trace import vocabulary
-from stepscope.trace.columns import follow, ints, named
+from stepscope.trace.columns import ints, named
 from stepscope.trace.derived.collectives import communicates_on_device
 from stepscope.trace.derived.overheads import ALLOCATING
 from stepscope.trace.intervals import Intervals, Ints, Mask
-from stepscope.trace.nesting import innermost, innermost_of, own_share, sum_into
+from stepscope.trace.nesting import innermost_of, sum_into
 
 _MOST_FINDINGS = 30  # each has a bit of a JavaScript integer
 
@@ -129,9 +129,11 @@ def _is(events: pl.DataFrame, condition: pl.Expr) -> Mask:
 
 def _within(time: Intervals, events: pl.DataFrame, about: Mask) -> Highlight:
     """Marks the events in this time. Where they nest, the time goes to the innermost."""
-    costs, above = np.zeros(len(events), np.int64), ints(events, "above")
-    costs[about] = time.time_within(ints(events, "start")[about], ints(events, "end")[about])
-    return Highlight(time, own_share(follow(innermost(above, about), above), costs))
+    rows, above = np.flatnonzero(about), ints(events, "above")
+    within = time.time_within(ints(events, "start")[rows], ints(events, "end")[rows])
+    costs = -sum_into(innermost_of(above[rows], above, about), within, len(events))
+    costs[rows] += within
+    return Highlight(time, costs.clip(0, out=costs))
 
 
 def _waits(events: pl.DataFrame) -> Intervals:

@@ -12,11 +12,13 @@ from stepscope.render.page.timeline.stretches import Stretch
 from stepscope.render.page.timeline.texts import Texts
 from stepscope.trace.columns import follow, in_blocks, ints
 from stepscope.trace.intervals import Intervals, Ints, Mask, distinct, places_of
+from stepscope.trace.nesting import nesting_order
 
 # For the whole page; its tracks share them.
 _EVENTS = 150_000
 _STRIP_CELLS = 48_000
 _OTHER_CELLS = 6_000  # of each other band
+_EDGES_A_CELL = 8
 _LANES = 12  # of threads, and of streams
 _EXAMPLES = 1000
 
@@ -31,8 +33,11 @@ class Band(Struct):
 def band(parts: Mapping[str, Intervals], steps: tuple[Ints, Ints], cells: int) -> Band | None:
     """No cell reaches over the start or the end of one of `steps`. None if all is empty."""
     drawn = Intervals.of(*steps)
+    span = drawn.starts[:1].sum(), drawn.ends[-1:].sum()
     edges = [edge for time in parts.values() for edge in (time.starts, time.ends)]
-    inner = distinct(np.concatenate([steps[0], *edges]))
+    edges = [edge[slice(*np.searchsorted(edge, span))] for edge in edges]
+    stride = sum(map(len, edges)) // (_EDGES_A_CELL * max(cells, 1)) + 1  # spares sorting them all
+    inner = distinct(np.concatenate([steps[0], *(edge[::stride] for edge in edges)]))
     inner = inner[drawn.holds(inner)]
     cuts = distinct(np.concatenate([*steps, inner[:: len(inner) // max(cells, 1) + 1]]))
     inside = drawn.holds(cuts[:-1])
@@ -76,26 +81,25 @@ def track(
     marks = np.zeros(len(events), np.int32)
     for index, each in highlights.items():
         marks[each.costs > 0] |= 1 << index
-    events = events.with_row_index("row").with_columns(marks=marks)
     lanes = _lanes(events, stretch.trace.steps.thread)
-    key = ["on_device", "lane"]
-    placed = events.select(key).join(lanes, on=key, how="left", maintain_order="left")
-    events = events.with_columns(placed["place"])
+    places, sides = np.full(len(events), -1, np.int8), events["on_device"].to_numpy()
+    for on_device, lane, place in lanes.rows():
+        places[(ints(events, "lane") == lane) & (sides == on_device)] = place
+    events = events.with_columns(marks=marks, place=places)
     in_steps = _in_steps(events, Intervals.of(*stretch.bounds))
     priorities = _priorities(events, in_steps, stretch, featured)
-    kept = _best(np.where(ints(events, "place") >= 0, priorities, np.inf), int(_EVENTS * share))
-    shown = events[np.flatnonzero(kept)].sort("place", "start", -pl.col("end"), maintain_order=True)
-    numbers = np.full(len(events), -1)
-    numbers[ints(shown, "row")] = np.arange(len(shown))
+    kept = _best(np.where(places >= 0, priorities, np.inf), int(_EVENTS * share))
+    rows, numbers = np.flatnonzero(kept), np.full(len(events), -1, np.int32)
+    starts, ends = ints(events, "start")[rows], ints(events, "end")[rows]
+    rows = rows[nesting_order(places[rows], starts, lambda tied: -ends[tied])]
+    shown, numbers[rows] = events[rows], np.arange(len(rows))
     cells, parts = int(_OTHER_CELLS * share), stretch.trace.breakdown.parts
 
     def timed(rows: pl.DataFrame, cells: int) -> Band | None:
         return band({"time": Intervals.of_rows(rows)}, stretch.bounds, cells) if len(rows) else None
 
     path = path.with_columns(on_device=(pl.col("side") == "work") & (len(stretch.trace.device) > 0))
-    left_out = events.select("start", "end", "place").filter(
-        in_steps & ~kept & events["on_device"].to_numpy()
-    )
+    left_out = events.select("start", "end", "place").filter(in_steps & ~kept & sides)
     return Track(
         rank=stretch.rank,
         lanes=[
@@ -157,11 +161,12 @@ def _priorities(
     is_featured = stretch.steps["key"].is_in(list(featured)).to_numpy()
     weights = np.where(is_featured, max(len(is_featured) / 2, 1), 1)
     starts, rows = ints(events, "start"), np.flatnonzero(in_steps)
-    rows = rows[np.argsort((starts - ints(events, "end"))[rows], kind="stable")]
+    rows = rows[np.argsort((starts - ints(events, "end"))[rows])]
     steps = (np.searchsorted(stretch.bounds[0], starts, "right") - 1).clip(0).astype(np.int32)
     kinds = events.select(2 * pl.col("on_device").cast(pl.Int8) + (pl.col("marks") > 0)).to_series()
     priorities = np.full(len(events), np.inf)
-    for group, places in places_of((4 * steps + kinds.to_numpy())[rows]):
+    groups = (4 * steps + kinds.to_numpy()).astype(np.min_scalar_type(4 * len(weights)))
+    for group, places in places_of(groups[rows]):
         priorities[rows[places]] = np.arange(len(places)) / weights[group // 4]
     examples = rows[events["name"].gather(rows).is_first_distinct().to_numpy()][:_EXAMPLES]
     priorities[examples] = np.arange(1, len(examples) + 1) - _EXAMPLES
@@ -189,7 +194,7 @@ def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> d
     for name in ("above", "forward"):
         targets = follow(numbers, ints(shown, name))
         columns[name] = np.where(targets >= 0, np.arange(len(shown)) - targets, 0)
-    longest_first = np.argsort(-lengths, kind="stable")
+    longest_first = np.argsort(-lengths)
     told, back = described(shown[longest_first], texts.short_names), np.argsort(longest_first)
     columns |= {n: ints(told, n, 0)[back] for n in (*NUMBERS, "marks") if told[n].count()}
     columns |= {n: texts.numbers(told[n])[back] for n in TEXTS if told[n].count()}
