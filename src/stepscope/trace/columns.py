@@ -1,6 +1,7 @@
 """Table columns as arrays. Names repeat, so each distinct one is looked at once."""
 
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,10 +13,12 @@ import polars as pl
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.schema import nulls
 
 Row = dict[str, Any]  # one row of a table, by the columns that its schema declares
 Derived = TypeVar("Derived")
 _BLOCK_ROWS = 1 << 17
+_MOST_REMEMBERED = 1 << 17
 _MANY_TEXTS = 1000  # Polars searches far faster than `re`, but takes long to compile a pattern
 
 
@@ -65,6 +68,8 @@ def in_categories(device: pl.DataFrame, *categories: str) -> Mask:
 def _codes(column: pl.Series) -> NDArray[Any]:
     """A number for each entry of a categorical column. If any is null, 0 stands for that."""
     codes = column.to_physical()
+    if not codes.count():
+        return np.zeros(len(codes), np.uint32)
     return ((codes + 1).fill_null(0) if codes.null_count() else codes).to_numpy()
 
 
@@ -98,11 +103,11 @@ class DistinctTexts:
     def mapped(self, change: Callable[[str], str], dtype: type[pl.DataType]) -> pl.Series:
         """The column with `change` applied to each entry."""
         changed = pl.Series([None, *map(change, self.texts.to_list())], dtype=dtype)
-        return changed.gather(self.spread(np.arange(1, len(changed)), np.uint32))
+        return changed[pl.Series(self.spread(np.arange(1, len(changed)), np.uint32))]
 
 
 @once_a_table
-def _names(table: pl.DataFrame) -> DistinctTexts:
+def names_of(table: pl.DataFrame) -> DistinctTexts:
     return DistinctTexts(table["name"])
 
 
@@ -119,6 +124,25 @@ def by_distinct(
     return distinct.spread(values_of(distinct.texts), dtype)
 
 
+def once_a_name(
+    classify: Callable[[pl.Series], NDArray[Any]],
+) -> Callable[[pl.Series], NDArray[Any]]:
+    """As `by_distinct`, for small numbers, which it keeps: ranks and steps share most names."""
+    known: dict[str, int] = {}
+    lock = threading.Lock()
+
+    def recall(texts: pl.Series) -> list[int]:
+        names = texts.to_list()
+        with lock:
+            if len(known) > _MOST_REMEMBERED:
+                known.clear()
+            if new := [name for name in names if name not in known]:
+                known.update(zip(new, classify(pl.Series(new)).tolist(), strict=True))
+            return list(map(known.__getitem__, names))
+
+    return lambda names: by_distinct(names, recall, np.int8)
+
+
 def by_distinct_rows(
     keys: pl.DataFrame, describe: Callable[[pl.DataFrame], pl.DataFrame]
 ) -> pl.DataFrame:
@@ -132,7 +156,8 @@ def by_distinct_rows(
             _, examples, codes = np.unique(pairs, return_index=True, return_inverse=True)
     found = describe(keys[examples[examples >= 0]].cast(pl.String))
     places = (np.cumsum(examples >= 0) - 1).astype(np.uint32)
-    return found.cast({pl.String: pl.Categorical}).rechunk()[places[codes]]
+    rows = pl.Series(places[codes])
+    return found.cast({pl.String: pl.Categorical}).rechunk()[rows]
 
 
 def search(texts: pl.Series, pattern: re.Pattern[str]) -> Mask:
@@ -152,7 +177,7 @@ def _searcher(pattern: re.Pattern[str]) -> Callable[[str], object]:
 
 def named(table: pl.DataFrame, pattern: re.Pattern[str]) -> Mask:
     """The rows in whose name the pattern is found."""
-    names = _names(table)
+    names = names_of(table)
     return names.spread(search(names.texts, pattern), bool)
 
 
@@ -165,8 +190,8 @@ def rewrite(names: pl.Series, change: Callable[[str], str]) -> pl.Series:
 
 def take(column: pl.Series, rows: Ints) -> pl.Series:
     """The column's entries at `rows`; null where a row is -1."""
-    if not column.count():
-        return column.clear(len(rows))  # which takes no memory
+    if not column.count() or rows.max(initial=-1) < 0:
+        return nulls(column.name, column.dtype, len(rows))
     return column.clone().extend_constant(None, 1)[rows]
 
 
@@ -176,8 +201,8 @@ def reordered(table: pl.DataFrame, order: Ints) -> pl.DataFrame:
     rows = None if (order[1:] > order[:-1]).all() else pl.Series(order).cast(pl.get_index_type())
 
     def moved(column: pl.Series) -> pl.Series:
-        if not column.count():  # made anew, it takes no memory until it is written to
-            return column.clear(len(column))
+        if not column.count():
+            return nulls(column.name, column.dtype, len(column))
         return column.rechunk() if rows is None else column.gather(rows)
 
     return pl.DataFrame([moved(column) for column in columns])

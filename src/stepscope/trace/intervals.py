@@ -48,8 +48,9 @@ class Intervals:
         # Wherever as many have ended as have begun there is a gap, whichever of them those are.
         first, reach = np.sort(first, kind="stable"), np.sort(last, kind="stable")
         is_break = np.ones(len(first) + 1, bool)
-        is_break[1:-1] = first[1:] > reach[:-1]
-        return cls(first[is_break[:-1]], reach[is_break[1:]])
+        np.greater(first[1:], reach[:-1], out=is_break[1:-1])
+        breaks = np.flatnonzero(is_break)
+        return cls(first.take(breaks[:-1]), reach.take(breaks[1:] - 1))
 
     @classmethod
     def of_rows(cls, table: pl.DataFrame, chosen: Mask | Ints | slice = slice(None)) -> Self:
@@ -108,8 +109,8 @@ class Intervals:
         if not len(self.starts):
             return np.zeros_like(instants)
         opened = np.searchsorted(self.starts, instants, side="right")
-        unspent = np.where(opened > 0, self.ends[opened - 1] - instants, 0)
-        return self._before[opened] - np.maximum(unspent, 0)
+        unspent = (self.ends.take(opened - 1) - instants).clip(0)
+        return np.asarray((self._before.take(opened) - unspent).clip(0))
 
     def time_within(self, starts: ArrayLike, ends: ArrayLike) -> Ints:
         """How much of the set lies in each window."""

@@ -15,7 +15,6 @@ import polars as pl
 from stepscope.trace import vocabulary
 from stepscope.trace.beside import side_by_side
 from stepscope.trace.columns import (
-    by_distinct,
     follow,
     ints,
     named,
@@ -24,7 +23,7 @@ from stepscope.trace.columns import (
     reordered,
     rewrite,
 )
-from stepscope.trace.intervals import Ints, Mask
+from stepscope.trace.intervals import Intervals, Ints, Mask
 from stepscope.trace.nesting import find_parents, innermost_of, nesting_order, outermost
 from stepscope.trace.schema import WORK_KIND, Trace
 
@@ -56,6 +55,11 @@ def link(trace: Trace, communication: re.Pattern[str] | None = None) -> Trace:
 def launch_times(trace: Trace, column: str, missing: int) -> Ints:
     """The `start` or `end` of each piece of device work's launch call."""
     return follow(ints(trace.host, column), ints(trace.device, "launch"), missing)
+
+
+@once_a_table
+def busy_time(device: pl.DataFrame) -> Intervals:
+    return Intervals.of_rows(device)
 
 
 def launching_operators(trace: Trace) -> Ints:
@@ -180,7 +184,7 @@ def _work_kinds(
     host: pl.DataFrame, device: pl.DataFrame, extra: re.Pattern[str] | None
 ) -> pl.Series:
     kernels = (device["category"] == "kernel").fill_null(True).to_numpy()
-    known = by_distinct(device["name"], vocabulary.communicates, bool)
+    known = vocabulary.communicates(device["name"]) > 0
     if len(device) and (backends := named(host, vocabulary.BACKEND_OPERATOR)).any():
         by_backend = np.append(backends, False)[_launching_operators(host, device)]
         known |= by_backend & ~named(device, vocabulary.TORCH_KERNEL)

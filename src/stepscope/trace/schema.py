@@ -6,6 +6,7 @@ record is null. A reader passes the columns that it has to `conform`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -91,6 +92,16 @@ MEMORY: Schema = {
 GAPS: Schema = {"start": pl.Int64(), "end": pl.Int64()}
 
 
+def nulls(name: str, dtype: pl.DataType | type[pl.DataType], count: int) -> pl.Series:
+    """An empty column. All those of a type share their memory."""
+    return _nulls(dtype, 1 << count.bit_length()).slice(0, count).alias(name)
+
+
+@lru_cache(maxsize=64)
+def _nulls(dtype: pl.DataType | type[pl.DataType], count: int) -> pl.Series:
+    return pl.Series(dtype=dtype).clear(count)
+
+
 def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     """`frame` with exactly the schema's columns and types; missing columns are null."""
     if frame.is_empty():
@@ -98,9 +109,7 @@ def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     present = {column.name: column for column in frame}
     return pl.DataFrame(
         [
-            present[name].cast(dtype)
-            if name in present
-            else pl.Series(name, dtype=dtype).clear(len(frame))
+            present[name].cast(dtype) if name in present else nulls(name, dtype, len(frame))
             for name, dtype in schema.items()
         ]
     )
@@ -111,12 +120,11 @@ def stack_columns(parts: list[dict[str, pl.Series]], schema: Schema) -> pl.DataF
     sizes = [len(next(iter(part.values()))) for part in parts]
     columns = []
     for name, dtype in schema.items():
-        nulls = pl.Series(name, dtype=dtype)
         if not any(name in part for part in parts):
-            columns.append(nulls.clear(sum(sizes)))
+            columns.append(nulls(name, dtype, sum(sizes)))
             continue
         pieces = (
-            part.pop(name).cast(dtype) if name in part else nulls.clear(size)
+            part.pop(name).cast(dtype) if name in part else nulls(name, dtype, size)
             for part, size in zip(parts, sizes, strict=True)
         )
         columns.append(pl.concat(pieces, rechunk=True).alias(name))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.common import markers
-from stepscope.trace.columns import search
+from stepscope.trace.columns import once_a_name, search
 from stepscope.trace.intervals import Mask
 from stepscope.trace.kernels.names import function_name, of_each
 
@@ -81,6 +81,7 @@ _EXPERTS_EXCHANGE = re.compile(
 )
 
 
+@once_a_name
 def communicates(kernels: pl.Series) -> Mask:
     """Inductor names a kernel after the operators that it fused, collectives among them."""
     names = of_each(function_name, kernels)

@@ -18,7 +18,7 @@ from stepscope.trace.derived.breakdown import idle_until_launch
 from stepscope.trace.derived.loading import LONG_GAP_NS, producing_time
 from stepscope.trace.derived.overheads import ALLOCATING
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, places_of
-from stepscope.trace.links import blocking_calls, launch_times
+from stepscope.trace.links import blocking_calls, busy_time, launch_times
 from stepscope.trace.nesting import enclosed_by, innermost_of, own_share, sum_into
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import Trace
@@ -72,7 +72,7 @@ def sync_time(trace: RankTrace, lost: dict[str, Intervals]) -> tuple[Intervals, 
     calls = calls[trace.steps.on_host.holds(ints(trace.host, "start")[calls])]
     calls = calls[np.argsort(ints(trace.host, "end")[calls], kind="stable")]
     starts, ends = ints(trace.host, "start")[calls], ints(trace.host, "end")[calls]
-    leads = Intervals.of_rows(trace.device).time_within(starts, ends)
+    leads = busy_time(trace.device).time_within(starts, ends)
     idle_after = idle.time_within(ends, np.r_[ends[1:], NEVER][: len(ends)])
     # A lead that is not used up before the next sync would have served after that one.
     costs, lead = np.zeros(len(calls), np.int64), 0
@@ -264,7 +264,7 @@ def _copy_evidence(trace: RankTrace, exposed: Intervals) -> list[_Row]:
     copies = of_kind(device, "copy") & (sizes > 0) & steps.on_device.holds(starts)
     if not (exposed.total and copies.any()):
         return []
-    moved = device.select("name", "bytes", ns=pl.col("end") - pl.col("start")).filter(copies)
+    moved = device[["name", "bytes"]].hstack([pl.Series("ns", ends - starts)]).filter(copies)
     sums = moved.group_by("name").agg(pl.sum("ns", "bytes")).rows()
     uploads = np.flatnonzero(copies & named(device, vocabulary.UPLOAD) & (sizes >= _LARGE_BYTES))
     # Batches come a few times a step and in one size; parameters layer by layer, in several.

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from stepscope.trace.columns import ints, search
+from stepscope.trace.columns import ints, names_of, search
 from stepscope.trace.kernels.classes import multiplies
 from stepscope.trace.schema import RUNTIME_WORK, Trace
 
@@ -54,7 +54,8 @@ class Setup:
     def of(cls, trace: Trace) -> Self:
         names = _names(trace)
         signs = {each.name: each.metadata["sign"] for each in fields(cls) if each.metadata}
-        seen = {name: bool(search(names, sign).any()) for name, sign in signs.items()}
+        telling = search(names, re.compile("|".join(sign.pattern for sign in signs.values())))
+        seen = {name: bool(search(names.filter(telling), s).any()) for name, s in signs.items()}
         return cls(
             **seen,
             xla=is_xla(trace),
@@ -72,8 +73,7 @@ def is_xla(trace: Trace) -> bool:
 
 
 def _names(trace: Trace) -> pl.Series:
-    names = pl.concat([trace.host["name"].unique(), trace.device["name"].unique()])
-    return names.drop_nulls().cast(pl.String)
+    return pl.concat([names_of(trace.host).texts, names_of(trace.device).texts])
 
 
 def _accumulates(trace: Trace) -> bool:

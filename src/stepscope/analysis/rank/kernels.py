@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 
 from stepscope.trace.columns import in_categories, ints, of_kind, take
-from stepscope.trace.intervals import Intervals, Ints, Mask
+from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, tensor_core_use
 from stepscope.trace.kernels.names import distinct_names
-from stepscope.trace.links import called_operators, launching_operators
+from stepscope.trace.links import busy_time, called_operators, launching_operators
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import TRANSFERS
 
@@ -130,7 +130,7 @@ def runtime_parts(trace: RankTrace) -> pl.DataFrame:
     """Adds up the host's time in calls of the device's runtime, over the whole capture."""
     calls = trace.host.select("name", "start", "end").filter(of_kind(trace.host, "api"))
     starts, ends = ints(calls, "start"), ints(calls, "end")
-    busy = Intervals.of_rows(trace.device).time_within(starts, ends)
+    busy = busy_time(trace.device).time_within(starts, ends)
     calls = calls.with_columns(ns=ends - starts, idle=ends - starts - busy)
     rows = calls.group_by("name").agg(
         pl.sum("ns", "idle"), count=pl.len().cast(pl.Int64), longest=pl.max("ns")

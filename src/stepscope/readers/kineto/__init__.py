@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from stepscope.readers.kineto import stream
-from stepscope.readers.kineto.traces import traces_of
 from stepscope.readers.source import Progress, Source
 from stepscope.trace.schema import Trace
 
@@ -23,6 +21,9 @@ def recognises(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path, progress: Progress | None = None) -> list[Trace]:
+    from stepscope.readers.kineto import stream
+    from stepscope.readers.kineto.traces import traces_of
+
     if not _TORCHS_FIRST_PACKET.match(Source(path).head()):
         return traces_of(str(path), stream.parse(Source(path, progress)))
     from stepscope.readers.kineto import packets  # protobuf is slow to import

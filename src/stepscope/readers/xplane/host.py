@@ -52,7 +52,7 @@ class HostEvents:
 
 def read_host(planes: Sequence[Plane]) -> HostEvents:
     stats = {**_THREAD_STATS, **_MEMORY_STATS, **_CPU_STATS}
-    pieces = [_sort_out(piece) for plane in planes for piece in plane.pieces(stats)]
+    pieces = [piece for plane in planes for piece in plane.pieces(stats, _sort_out)]
     threads, operators, completions, allocations = map(pl.concat, zip(*pieces, strict=True))
     lines = [line for plane in planes for line in plane.lines]
     runtime_threads = [line.id for line in lines if decode(line.name).startswith(_RUNTIME_THREAD)]

@@ -1,8 +1,10 @@
 """One plane's events as a frame, with a column for each stat that is asked for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -12,11 +14,15 @@ from stepscope.common.errors import InputError
 from stepscope.readers.protos import Layout, Message, decode, message_class, whole_bytes
 from stepscope.readers.source import Progress, Source
 from stepscope.readers.xplane.wire import Field, Ints, Messages
+from stepscope.trace.beside import in_pairs
 from stepscope.trace.columns import by_distinct_rows
+from stepscope.trace.schema import nulls
 
 Stats = Mapping[str, type[pl.DataType]]  # a stat's name, and Int64, Float64 or Categorical
+Piece = TypeVar("Piece")
+_Batch = list[tuple[Message, slice]]  # parts of lines
 UNIX_TIME_FROM_NS = 10**17  # earlier timestamps count from the start of the capture
-_EVENTS_AT_ONCE = 1 << 15
+_EVENTS_AT_ONCE = 1 << 16
 _STORED_AS = {"scope": "name"}  # this stat's own name is taken by the event's
 # Field numbers of xplane.proto.
 _KEY, _VALUE = 1, 2  # of a map's entry
@@ -46,7 +52,8 @@ class Plane:
     def __init__(self, message: Message, origin_ns: int = 0) -> None:
         self.name = decode(message.name)
         self.lines: list[Message] = [line for line in message.lines if line.events]
-        self.dropped = 0  # events with no proper start and end
+        self.event_count = sum(len(line.events) for line in self.lines)
+        self.dropped: list[int] = []  # of each batch: events with no proper start and end
         self._message = message
         self._origin_ns = origin_ns
 
@@ -61,57 +68,39 @@ class Plane:
 
     def events(self, lines: Sequence[Message], wanted: Stats) -> pl.DataFrame:
         """`line` (its id), `name`, `display_name`, `start`, `end` and the stats."""
-        events = pl.concat(self._decode_events(*batch, wanted) for batch in self._batches(lines))
-        return self._with_metadata(events, self._metadata(wanted, events["id"].unique()), wanted)
+        events = pl.concat(self._decode_events(batch, wanted) for batch in _batches(lines))
+        used = np.unique(events["id"].to_numpy()) if len(events) < _EVENTS_AT_ONCE else None
+        return self._with_metadata(events, self._metadata(wanted, used), wanted)
 
-    def pieces(self, wanted: Stats) -> Iterator[pl.DataFrame]:
-        """The events of all lines, a few at a time."""
+    def pieces(self, wanted: Stats, then: Callable[[pl.DataFrame], Piece]) -> Iterator[Piece]:
+        """What `then` makes of the events of all lines, a few at a time."""
         metadata = self._metadata(wanted)
-        for batch in self._batches(self.lines):
-            yield self._with_metadata(self._decode_events(*batch, wanted), metadata, wanted)
+
+        def piece(batch: _Batch) -> Piece:
+            return then(self._with_metadata(self._decode_events(batch, wanted), metadata, wanted))
+
+        return in_pairs(self.event_count, piece, list(_batches(self.lines)))
 
     def _with_metadata(
         self, events: pl.DataFrame, metadata: pl.DataFrame, wanted: Stats
     ) -> pl.DataFrame:
         """A stat that all events of a name share is stored once, beside the name."""
-        rows = pl.Series(
-            _find(events["id"].to_numpy(), metadata["id"][:-1].to_numpy()), dtype=pl.UInt32
-        )
+        rows = _find(events["id"].to_numpy(), metadata["id"].to_numpy()[:-1])
         shared = [name for name in wanted if metadata[name].count()]
-        return events.drop("id").with_columns(
-            metadata["name"].gather(rows).fill_null("(unnamed)"),
-            metadata["display_name"].gather(rows),
-            *(pl.coalesce(name, metadata[name].gather(rows)) for name in shared),
-        )
+        found = metadata[["name", "display_name", *shared]][pl.Series(rows.astype(np.uint32))]
+        own = [name for name in shared if events[name].count()]
+        merged = (events[name].fill_null(found[name]) for name in own)
+        return pl.DataFrame({c.name: c for c in (*events.drop("id"), *found, *merged)})
 
-    def _batches(self, lines: Sequence[Message]) -> Iterator[tuple[list[bytes], Ints, Ints]]:
-        """Events with their lines' ids and timestamps. Short lines share a batch."""
-        events: list[bytes] = []
-        parts: list[tuple[int, int, int]] = []
-
-        def batch() -> tuple[list[bytes], Ints, Ints]:
-            ids, timestamps, counts = np.array(parts, np.int64).reshape(-1, 3).T
-            return events, ids.repeat(counts), timestamps.repeat(counts)
-
-        for line in lines:
-            timestamp = line.timestamp_ns
-            timestamp -= self._origin_ns if timestamp >= UNIX_TIME_FROM_NS else 0
-            for first in range(0, len(line.events), _EVENTS_AT_ONCE):
-                part = line.events[first : first + _EVENTS_AT_ONCE]
-                events += part
-                parts.append((line.id, timestamp, len(part)))
-                if len(events) >= _EVENTS_AT_ONCE:
-                    yield batch()
-                    events, parts = [], []
-        yield batch()
-
-    def _decode_events(
-        self, raw: list[bytes], lines: Ints, timestamps: Ints, wanted: Stats
-    ) -> pl.DataFrame:
-        events = Messages.join(raw)
+    def _decode_events(self, batch: _Batch, wanted: Stats) -> pl.DataFrame:
+        raw = [line.events[part] for line, part in batch]
+        events, counts = Messages.join(list(chain.from_iterable(raw))), list(map(len, raw))
+        lines = np.array([line.id for line, _ in batch], np.int64)
+        stamps = np.array([line.timestamp_ns for line, _ in batch], np.int64)
+        timestamps = (stamps - self._origin_ns * (stamps >= UNIX_TIME_FROM_NS)).repeat(counts)
         offsets = events.column(_OFFSET_PS)
         columns = {
-            "line": lines,
+            "line": lines.repeat(counts),
             "id": events.column(_METADATA_ID),
             "start": timestamps + offsets // 1000,
             "end": timestamps + (offsets + events.column(_DURATION_PS)) // 1000,
@@ -121,7 +110,7 @@ class Plane:
         )
         # An event with a number of occurrences is a total, and has no start.
         timed = (events.column(_OCCURRENCES) == 0) & (columns["end"] >= columns["start"])
-        self.dropped += int(np.count_nonzero(~timed))
+        self.dropped.append(int(np.count_nonzero(~timed)))
         frame = pl.DataFrame(columns).hstack(stats)
         return frame if timed.all() else frame.filter(pl.Series(timed))
 
@@ -130,20 +119,23 @@ class Plane:
         entries = list(self._message.event_metadata)
         return entries, Messages.join(entries).column(_KEY)
 
-    def _metadata(self, wanted: Stats, ids: pl.Series | None = None) -> pl.DataFrame:
+    def _metadata(self, wanted: Stats, ids: Ints | None = None) -> pl.DataFrame:
         entries, keys = self._event_entries
-        used = np.flatnonzero(np.isin(keys, keys if ids is None else ids.to_numpy()))
+        used = np.flatnonzero(np.isin(keys, keys if ids is None else ids))
         owners, values = Messages.join(list(map(entries.__getitem__, used.tolist()))).inner(_VALUE)
+        ids, firsts = np.unique(keys[used][owners], return_index=True)
         columns = {
-            "id": keys[used][owners],
             "name": values.text_column(_NAME).cast(pl.Categorical),
             "display_name": values.text_column(_DISPLAY_NAME).cast(pl.Categorical),
         }
         stats = self._spread(
             *values.inner(_METADATA_STATS, self._stat_names.ids_of(wanted)), values.count, wanted
         )
-        known = pl.DataFrame(columns).with_columns(stats).unique("id").sort("id")
-        return pl.concat([known, known.clear(1)], rechunk=True)  # the last is for unknown ids
+        known = pl.DataFrame(columns).hstack(stats)[firsts].hstack([pl.Series("id", ids)])
+        unknown = pl.DataFrame(
+            {"name": ["(unnamed)"], "id": [0]}, {"name": pl.Categorical, "id": pl.Int64}
+        )
+        return pl.concat([known, unknown], how="diagonal", rechunk=True)
 
     @cached_property
     def _stat_names(self) -> "_StatNames":
@@ -166,7 +158,7 @@ class Plane:
                     places[slot[found.owner], owners[found.owner]] = len(pool) + np.arange(count)
                     pool.extend(_convert(self._values(stats, number, found), dtype))
         return [
-            (pools[dtype].gather(place) if place.any() else pools[dtype].clear(rows)).alias(name)
+            pools[dtype][pl.Series(place)].alias(name) if place.any() else nulls(name, dtype, rows)
             for (name, dtype), place in zip(wanted.items(), places, strict=True)
         ]
 
@@ -176,6 +168,18 @@ class Plane:
         if number == _REFERENCE:
             return self._stat_names.texts.gather(self._stat_names.find(field.value))
         return pl.Series(field.value.view(np.float64) if number == _DOUBLE else field.value)
+
+
+def _batches(lines: Sequence[Message]) -> Iterator[_Batch]:
+    """Long lines are cut up, and short ones share a batch."""
+    batch, count = _Batch(), 0
+    for line in lines:
+        for first in range(0, len(line.events), _EVENTS_AT_ONCE):
+            batch.append((line, slice(first, first + _EVENTS_AT_ONCE)))
+            if (count := count + len(line.events) - first) >= _EVENTS_AT_ONCE:
+                yield batch
+                batch, count = _Batch(), 0
+    yield batch
 
 
 class _StatNames:

@@ -78,13 +78,13 @@ class _Profile:
                 f"{self._identity.source}: holds no events; nothing ran during the capture.{quoted}"
             )
         self._warn("profiler", len(said), f"the capture may be incomplete.{quoted}")
-        dropped = sum(plane.dropped for plane in self._planes)
+        dropped = sum(sum(plane.dropped) for plane in self._planes)
         message = f"left out {plural(dropped, 'event')} with no proper start and end"
         self._warn("incomplete_events", dropped, message)
 
     def _accelerators(self, threads: pl.DataFrame) -> list[Trace]:
         planes = [p for p in self._planes if _DEVICE_PLANE.fullmatch(p.name) and p.lines]
-        rows = sum(len(line.events) for plane in planes for line in plane.lines)
+        rows = sum(plane.event_count for plane in planes)
         traces = []
         for trace in in_pairs(rows, partial(self._accelerator, threads), planes):
             for notice in trace.notices:

@@ -33,7 +33,7 @@ from stepscope.render import cells
 from stepscope.render.page import PageData
 from stepscope.render.page.content import diff_content, report_content
 
-_FRAME_FOLDER = re.compile(r"/(?<![\w./<]/)(?:[\w.+@~-]+/)+(?=[\w.-]+\.py(?:[(:]\d|: ))")
+_FRAME_FOLDER = re.compile(r"/(?<![\w.+/<]/)(?:[\w.+@~-]++/)+(?=[\w.-]+\.py(?:[(:]\d|: ))")
 _STYLES = ("page", "summary", "tables", "charts", "timeline")
 _SCRIPTS = (
     *("core", "plot", "charts", "heat", "schedule", "tables"),

@@ -12,7 +12,7 @@ from stepscope.trace.checks import launches
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.steps import Steps, mark_unlike
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, distinct
-from stepscope.trace.links import launch_times, launching_operators
+from stepscope.trace.links import busy_time, launch_times, launching_operators
 from stepscope.trace.schema import Trace
 
 _NEGLIGIBLE_SHARE = 0.05  # of the steps' time, that lost work may have taken
@@ -41,7 +41,7 @@ def leave_out_incomplete(trace: Trace, steps: Steps) -> Steps:
     if not (losses := [loss for loss in _find(trace, steps) if loss.count]):
         return steps
     table, count = steps.table, sum(loss.count for loss in losses)
-    blind = Intervals.union([loss.blind for loss in losses]) - Intervals.of_rows(trace.device)
+    blind = Intervals.union([loss.blind for loss in losses]) - busy_time(trace.device)
     hidden = blind.time_within(table["start"], table["end"])
     lost = np.any([hidden > 0, *(loss.steps for loss in losses)], axis=0)
     if not lost.any():

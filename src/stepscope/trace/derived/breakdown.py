@@ -12,7 +12,7 @@ from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.steps import STEPS
 from stepscope.trace.intervals import NEVER, Intervals, Ints, disjoint, distinct
-from stepscope.trace.links import launch_times
+from stepscope.trace.links import busy_time, launch_times
 from stepscope.trace.schema import Schema, Trace, conform
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def totals(trace: Trace) -> dict[str, int] | None:
         return None
     compute, communication = _work(trace, "compute"), _work(trace, "communication")
     return {
-        "busy": Intervals.of_rows(trace.device).total,
+        "busy": busy_time(trace.device).total,
         "compute": compute.total,
         "communication": communication.total,
         "exposed_communication": (communication - compute).total,

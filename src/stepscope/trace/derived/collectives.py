@@ -14,7 +14,7 @@ from stepscope.trace.derived.passes import own_clock
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask
 from stepscope.trace.kernels.names import function_name
 from stepscope.trace.links import launch_times
-from stepscope.trace.nesting import innermost
+from stepscope.trace.nesting import innermost_of
 from stepscope.trace.schema import Schema, Trace, conform
 
 if TYPE_CHECKING:
@@ -185,12 +185,12 @@ def _element_bytes(dtype: str | None) -> int | None:
 
 def _on_device(trace: Trace, rows: np.ndarray) -> pl.DataFrame:
     work, host = trace.device[rows], trace.host
-    ranges = innermost(ints(host, "parent"), named(host, _LIBRARY_RANGE))
-    range_names = take(host["name"], follow(ranges, ints(work, "launch")))
+    range_names, call_names = (
+        take(host["name"], innermost_of(ints(work, "launch"), ints(host, "parent"), named(host, p)))
+        for p in (_LIBRARY_RANGE, vocabulary.BACKEND_CALL)
+    )
     # The kernel's name comes late: an all-to-all runs SendRecv, and RCCL has one kernel for all.
     range_kinds = rewrite(range_names, kind_of).cast(pl.String)
-    calls = innermost(ints(host, "parent"), named(host, vocabulary.BACKEND_CALL))
-    call_names = take(host["name"], follow(calls, ints(work, "launch")))
     guesses = [rewrite(names, kind_of).cast(pl.String) for names in (work["name"], call_names)]
     kinds = pl.coalesce(
         rewrite(work["collective"], kind_of).cast(pl.String),

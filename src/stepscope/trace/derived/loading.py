@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.trace import vocabulary
 from stepscope.trace.columns import follow, ints, named, of_kind
-from stepscope.trace.intervals import NEVER, Intervals, Mask
+from stepscope.trace.intervals import NEVER, Intervals, Mask, distinct
 
 if TYPE_CHECKING:
     from stepscope.trace.rank_trace import RankTrace
@@ -34,14 +34,16 @@ def _before_uploads(trace: "RankTrace") -> Intervals:
     """Returns the stretches in which the loop records nothing, and the device awaits an upload."""
     host, device = trace.host, trace.device
     starts, ends, threads = (ints(host, column) for column in ("start", "end", "thread"))
+    if not (awaited := named(device, vocabulary.UPLOAD)).any():
+        return Intervals.of()
     calls, idle_from = ints(device, "launch"), np.maximum.accumulate(ints(device, "end"))
-    awaited = named(device, vocabulary.UPLOAD) & (ints(device, "bytes") >= _SMALLEST_BATCH)
+    awaited &= ints(device, "bytes") >= _SMALLEST_BATCH
     awaited &= follow(starts, calls, -NEVER) - np.r_[NEVER, idle_from][:-1] >= LONG_GAP_NS
     awaited &= np.cumsum(of_kind(device, "compute")) > 0  # before that, the model is uploaded
     if not len(uploads := calls[awaited]):
         return Intervals.of()
     # A pipeline such as DALI uploads from threads of its own, while the loop waits for it.
-    launching = np.unique(follow(threads, calls))
+    launching = distinct(follow(threads, calls))
     own = np.isin(threads, launching) & ~np.isin(threads, threads[uploads])
     own |= threads == trace.steps.thread
     free = ~Intervals.of_rows(host, own & of_kind(host, "api"))

@@ -10,7 +10,7 @@ import polars as pl
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.intervals import NEVER, Intervals, Ints, Mask, disjoint
 from stepscope.trace.kernels.classes import multiplies
-from stepscope.trace.links import called_operators, launch_times
+from stepscope.trace.links import busy_time, called_operators, launch_times
 from stepscope.trace.schema import Trace
 
 COMPILING = re.compile(
@@ -51,7 +51,7 @@ def find_startup(trace: Trace, opens: Ints, closes: Ints) -> Startup:
     }
     if (profiling := Intervals.of_rows(long, named(long, _PROFILER))).total:
         # It stops only once the device has caught up, which is no cost of its own.
-        found["in the profiler"] = profiling - Intervals.of_rows(trace.device)
+        found["in the profiler"] = profiling - busy_time(trace.device)
     parts = zip(found, disjoint(*found.values()), strict=True)
     return Startup({cause: time for cause, time in parts if time.total})
 
@@ -87,7 +87,7 @@ def _initialising(trace: Trace, rows: Ints, long: pl.DataFrame, has_steps: bool)
     if not (slow | calls).any():
         return Intervals.of()
     starts, ends = ints(long, "start"), ints(long, "end")
-    idle = (ends - starts - Intervals.of_rows(device).time_within(starts, ends)) * calls
+    idle = (ends - starts - busy_time(device).time_within(starts, ends)) * calls
     launches = ints(device, "launch")[of_kind(device, "compute")]
     firsts = device["name"].filter(of_kind(device, "compute")).is_first_distinct().to_numpy()
     slow |= np.isin(rows, launches[firsts]) & (idle >= _NOTABLE_NS)

@@ -4,13 +4,12 @@ Of the patterns in a table, the first that is found holds.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
 
-from stepscope.trace.columns import by_distinct, search
+from stepscope.trace.columns import once_a_name, search
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.kernels.names import all_demangled, of_each, short_name
 
@@ -141,22 +140,18 @@ def _first(rules: Rules, texts: pl.Series) -> Ints:
     return values
 
 
+@once_a_name
 def operator_classes(names: pl.Series) -> Ints:
     """Indices into CLASSES, as from the two functions below; 0 for what no rule knows."""
-    return by_distinct(names, partial(_first, _ATEN_RULES), np.int8)
+    return _first(_ATEN_RULES, names)
 
 
+@once_a_name
 def category_classes(categories: pl.Series) -> Ints:
-    return by_distinct(categories, partial(_first, _CATEGORY_RULES), np.int8)
+    return _first(_CATEGORY_RULES, categories)
 
 
-def _of_kernels(classify: Callable[[pl.Series], Ints]) -> Callable[[pl.Series], Ints]:
-    """Applies it to a column's distinct names. Steps and ranks mostly have the same ones."""
-    cached = lru_cache(maxsize=16)(lambda names: classify(pl.Series(names, dtype=pl.String)))
-    return lambda kernels: by_distinct(kernels, lambda n: cached(tuple(n.to_list())), np.int8)
-
-
-@_of_kernels
+@once_a_name
 def kernel_classes(kernels: pl.Series) -> Ints:
     found = _first(_KERNEL_RULES, of_each(short_name, kernels))
     found[found == 0] = _first(_TEMPLATE_RULES, all_demangled(kernels.filter(found == 0)))
@@ -168,14 +163,14 @@ def multiplies(kernels: pl.Series) -> Mask:
     return np.array([name in ARITHMETIC_CLASSES for name in CLASSES])[kernel_classes(kernels)]
 
 
-@_of_kernels
+@once_a_name
 def tensor_core_use(kernels: pl.Series) -> Ints:
     """Returns 1 where a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
     is_off = search(of_each(short_name, kernels), _OFF_TENSOR_CORES)
     return np.where(is_off, -1, search(all_demangled(kernels), _ON_TENSOR_CORES))
 
 
-@_of_kernels
+@once_a_name
 def kernel_dtypes(kernels: pl.Series) -> Ints:
     """Indices into KERNEL_DTYPES: in what a matmul's or a convolution's kernel multiplies."""
     return _first(_DTYPE_RULES, all_demangled(kernels)) * ~search(kernels, TRANSPOSE)
