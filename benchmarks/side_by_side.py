@@ -32,6 +32,7 @@ def measure(command, cache="off", characters=-1):
     """Runs a command that must succeed. A child's peak memory starts from its parent's, so read
     only a few `characters` of a large output."""
     environment = {**os.environ, "STEPSCOPE_CACHE": str(cache)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # else each run would compile anew
     with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
         began, ended = time.perf_counter(), threading.Event()
         child = psutil.Popen(command, stdout=output, stderr=errors, env=environment)

@@ -1,6 +1,5 @@
 """The commands that read profiles and hand out their data: table, sql and export."""
 
-import gc
 import socket
 import sys
 import textwrap
@@ -92,6 +91,7 @@ def sql(
     from stepscope.render.terminal.console import warn
     from stepscope.render.terminal.listings import answer_view
     from stepscope.store.sql.database import Database, reads_events
+    from stepscope.store.workers import release_memory
 
     database = Database()
     database.check(query)  # a typo should not wait for a long read
@@ -99,7 +99,7 @@ def sql(
         notices = loaded.with_all_captures.job.notices
         batches = database.answer(query, loaded.with_all_captures)
     del loaded
-    gc.collect()  # else its events would stay in memory while the rows are printed
+    release_memory()  # else its events would stay in memory while the rows are printed
     print_rows(batches, json, csv, limit, answer_view, "No rows.")
     warn(notices)
 

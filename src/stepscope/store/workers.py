@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 _WORKER_BYTES = 200 << 20  # an idle worker, with its libraries
 _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _GLIBC_OPTIONS = {-8: 1, -3: 32 << 20, -1: 64 << 20}  # M_ARENA_MAX, M_MMAP_ and M_TRIM_THRESHOLD
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -78,9 +79,16 @@ def tune_for_reading() -> None:
     # A fresh page costs as much as the work on it, so all threads reuse what any of them freed.
     # Polars still gives its pages back soon, since NumPy has another allocator.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:300,muzzy_decay_ms:0")
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         for option, value in _GLIBC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_memory() -> None:
+    """Gives back what NumPy has freed, before a library with an allocator of its own starts."""
+    gc.collect()
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _start_worker(parent: int) -> None:

@@ -2,13 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import cached_property
+from threading import Lock
+from typing import Any, TypeVar
 
 First = TypeVar("First")
 Second = TypeVar("Second")
 
 # On fewer, a thread gains nothing. On more, the memory for both tasks at once matters more.
 _ROWS = range(100_000, 4_000_000)
+
+
+class shared_property(cached_property[First]):
+    """Worked out once, whichever threads ask. Python 3.11 locks all instances, and 3.12 none."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        kept, name = vars(instance), str(self.attrname)
+        with kept.setdefault(f"_{name}_lock", Lock()):
+            return kept[name] if name in kept else kept.setdefault(name, self.func(instance))
 
 
 def side_by_side(

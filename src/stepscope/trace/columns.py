@@ -192,7 +192,9 @@ def take(column: pl.Series, rows: Ints) -> pl.Series:
     """The column's entries at `rows`; null where a row is -1."""
     if not column.count() or rows.max(initial=-1) < 0:
         return nulls(column.name, column.dtype, len(rows))
-    return column.clone().extend_constant(None, 1)[rows]
+    places = np.minimum(rows.astype(np.uint32), len(column))  # -1 becomes the largest
+    source = column.extend_constant(None, 1)
+    return (source.rechunk() if len(source) < len(rows) else source)[pl.Series(places)]
 
 
 def reordered(table: pl.DataFrame, order: Ints) -> pl.DataFrame:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 import polars as pl
 
 from stepscope.trace import vocabulary
+from stepscope.trace.beside import shared_property
 from stepscope.trace.checks.losses import leave_out_incomplete
 from stepscope.trace.columns import ints, named, of_kind
 from stepscope.trace.derived.attribution import Attribution, attribute
@@ -52,7 +52,7 @@ class RankTrace(Trace):
         span = (table["opens"][0], table["end"][-1]) if len(table) else (1, 0)
         return replace(cut(self, *span), steps=replace(self.steps, table=table))
 
-    @cached_property
+    @shared_property
     def counted_work(self) -> Mask:
         """The device's work that belongs to a counted step: by its launch, else by its start."""
         steps, launched = self.steps, launch_times(self, "start", NEVER)
@@ -60,12 +60,12 @@ class RankTrace(Trace):
         by_start = steps.on_device.holds(ints(self.device, "start"))
         return np.where(by_launch, steps.on_host.holds(launched), by_start)
 
-    @cached_property
+    @shared_property
     def paused_work(self) -> Mask:
         """The device's work that was launched in a pause, such as evaluation."""
         return self.steps.paused.holds(launch_times(self, "start", NEVER))
 
-    @cached_property
+    @shared_property
     def inner_ranges(self) -> Mask:
         """The host's ranges that name a part of a step, and not a step or a phase of the run."""
         host, counted = self.host, self.steps.counted
@@ -73,54 +73,54 @@ class RankTrace(Trace):
         is_inside = ints(host, "end") - ints(host, "start") <= 2 * longest
         return np.asarray(of_kind(host, "range") & ~named(host, vocabulary.STEP_RANGE) & is_inside)
 
-    @cached_property
+    @shared_property
     def input_rows(self) -> Mask:
         return input_rows(self)
 
-    @cached_property
+    @shared_property
     def loading(self) -> Intervals:
         """When training waits for data."""
         return loading_time(self)
 
-    @cached_property
+    @shared_property
     def collective_waits(self) -> tuple[Ints, Ints, Ints]:
         return collective_waits(self)
 
-    @cached_property
+    @shared_property
     def breakdown(self) -> Breakdown:
         return split_time(self)
 
-    @cached_property
+    @shared_property
     def step_times(self) -> pl.DataFrame:
         return step_times(self)
 
-    @cached_property
+    @shared_property
     def attribution(self) -> Attribution:
         return attribute(self, self.steps)
 
-    @cached_property
+    @shared_property
     def passes(self) -> pl.DataFrame:
         return find_passes(self)
 
-    @cached_property
+    @shared_property
     def blocked(self) -> Intervals:
         return blocked_time(self)
 
-    @cached_property
+    @shared_property
     def collectives(self) -> pl.DataFrame:
         return list_collectives(self)
 
-    @cached_property
+    @shared_property
     def overheads(self) -> Overheads:
         return find_overheads(self, self.steps.startup.time)
 
-    @cached_property
+    @shared_property
     def computing(self) -> Intervals:
         """With no device: the time in operators, less that of the compiler, which records some."""
         if len(self.device) or self.breakdown.parts is None:
             return Intervals.of()
         return self.breakdown.parts["compute"] - self.overheads.time
 
-    @cached_property
+    @shared_property
     def compute(self) -> ComputeWork:
         return compute_work(self, self.steps.thread, self.computing)

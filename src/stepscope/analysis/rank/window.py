@@ -14,7 +14,7 @@ from stepscope.analysis.rank.memory.usage import MemoryUsage
 from stepscope.analysis.rank.tables import TABLES, needed
 from stepscope.common.errors import Notice
 from stepscope.common.text import format_ms, plural
-from stepscope.trace.beside import side_by_side
+from stepscope.trace.beside import in_pairs
 from stepscope.trace.columns import in_categories, ints
 from stepscope.trace.derived.breakdown import totals
 from stepscope.trace.derived.passes import timed_passes
@@ -76,12 +76,10 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
     filled = [table for table in (trace.host, trace.device, trace.marks) if len(table)]
     first = min((int(ints(table, "start").min()) for table in filled), default=0)
     last = max((int(ints(table, "end").max()) for table in filled), default=0)
-    wanted = needed(tables, len(trace.device) > 0)
-    evidence, made = side_by_side(
-        len(trace.host) + len(trace.device),
-        lambda: find_evidence(trace),
-        lambda: {name: TABLES[name].of_trace(trace) for name in wanted},
-    )
+    wanted = [name for name in TABLES if name in needed(tables, len(trace.device) > 0)]
+    makers = [find_evidence, *(TABLES[name].of_trace for name in wanted)]
+    rows = len(trace.host) + len(trace.device)
+    evidence, *made = in_pairs(rows, lambda make: make(trace), makers)
     return Window(
         identity=trace.identity,
         index=index,
@@ -90,14 +88,14 @@ def summarise(trace: RankTrace, index: int, tables: Collection[str]) -> Window:
         function=steps.function,
         numbered=steps.numbered,
         steps=trace.step_times,
-        event_count=len(trace.host) + len(trace.device),
+        event_count=rows,
         device_events=len(trace.device),
         totals=totals(trace),
         setup=Setup.of(trace),
         frames={"evidence": evidence, "collectives": trace.collectives}
         | ({"passes": timed_passes(trace)} if len(trace.collectives) else {}),
         memory=capture.of_trace(trace),
-        tables=made,
+        tables=dict(zip(wanted, made, strict=True)),
         notices=(*trace.notices, *steps.notices, *_caveats(trace)),
     )
 

@@ -188,6 +188,8 @@ class Costs:
         return pieces.with_columns(step=step, ns=ns)
 
     def _piece_factors(self, balance: list[Factors]) -> Floats:
+        if not any(balance):
+            return np.ones(len(self._pieces))
         pieces = self._pieces.select("step", "name").iter_rows()
         return np.array([balance[s].get(("work", n), 1.0) if s >= 0 else 1.0 for s, n in pieces])
 

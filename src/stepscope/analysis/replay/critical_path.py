@@ -84,7 +84,8 @@ def _host_pieces(rank: Costs, threads: Ints, starts: Ints, ends: Ints) -> list[p
         operators = top + np.flatnonzero(is_called[top:bottom])
         opens, closes = ints(host, "start")[operators], ints(host, "end")[operators]
         for cause, time in rank.host_time.items():
-            time = time & on_path
+            if not (time := time & on_path).total:
+                continue
             cuts = distinct(np.r_[time.starts, time.ends, opens, closes])
             kept = time.holds(cuts[:-1])
             first, last = cuts[:-1][kept], cuts[1:][kept]

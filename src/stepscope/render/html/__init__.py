@@ -4,9 +4,13 @@ import base64
 import hashlib
 import html
 import re
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from importlib.resources import files
+from importlib.util import cache_from_source
+from pathlib import Path
 
 import jinja2
 import msgspec
@@ -75,6 +79,15 @@ def notebook_view(page: str) -> str:
     )
 
 
+class _Bytecode(jinja2.FileSystemBytecodeCache):
+    """Keeps compiled templates where and when Python keeps its compiled modules."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        if not sys.dont_write_bytecode:
+            with suppress(OSError):
+                super().dump_bytecode(bucket)
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -85,6 +98,10 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         optimized=False,  # a template runs once, so folding its constants only costs time
+        bytecode_cache=_Bytecode(
+            str(Path(cache_from_source(__file__)).parent),
+            f"%s.stepscope-{__version__}.jinja-{jinja2.__version__}.{sys.implementation.cache_tag}",
+        ),
     )
     script = "\n".join(_source(f"scripts/{name}.js") for name in _SCRIPTS)
     environment.globals |= {

@@ -21,6 +21,7 @@ from stepscope.trace.kernels.classes import CLASSES
 from stepscope.trace.kernels.names import demangled
 from stepscope.trace.nesting import innermost
 from stepscope.trace.rank_trace import RankTrace
+from stepscope.trace.schema import conform
 
 TEXTS = (
     *("kind", "short", "name", "class", "phase", "region"),
@@ -30,6 +31,7 @@ NUMBERS = ("is_region", "bytes", "elements", "flops", "instance", "wait", "await
 _KINDS = pl.Series(
     ["operator", "range", "python", "api", "input", "communication"], dtype=pl.Categorical
 )
+_USED_WHOLE = ("name", "start", "end", "lane", "above", "forward")  # as arrays, in one piece
 _SHAPES_SHOWN = 16
 _TENSOR_TYPE = re.compile(r'"(c10::|[a-z])[^"]+"')  # the types of other inputs are capitalised
 
@@ -52,9 +54,10 @@ def arrivals(job: Job, ranks: list[int]) -> pl.DataFrame:
 def event_table(job: Job, stretch: Stretch, matched: pl.DataFrame) -> pl.DataFrame:
     """`above` is the row that encloses or launched an event; `matched` is from `arrivals`."""
     trace = stretch.trace
-    events = pl.concat([_host(trace), _device(trace)], how="diagonal_relaxed")
-    # In one piece, so that no use of a column copies it. An empty one takes no memory.
-    events = pl.DataFrame([c.rechunk() if c.count() else c.clear(len(c)) for c in events])
+    sides = _host(trace), _device(trace)
+    schema = {**sides[0].schema, **sides[1].schema}
+    events = pl.concat(conform(side, schema) for side in sides)
+    events = events.with_columns(events[name].rechunk() for name in _USED_WHOLE)
     work, classes = trace.compute, np.full(len(events), -1)
     classes[work_rows(trace)] = work.classes
     if not work.on_device and trace.breakdown.parts:
@@ -133,7 +136,7 @@ def _device(trace: RankTrace) -> pl.DataFrame:
         lane=pl.col("stream").fill_null(0),
         on_device=True,
         drawable=True,
-        above="launch",
+        above=pl.col("launch").cast(pl.Int32),
         scope="framework_name",
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from stepscope.common.text import printable
-from stepscope.trace.columns import per_name
+from stepscope.trace.columns import per_name, take
 from stepscope.trace.intervals import Ints
 from stepscope.trace.kernels.names import distinct_names
 
@@ -39,10 +39,12 @@ class Texts:
             self._bytes -= len(self._packer.compress(ascii(text[:_LONGEST]).encode()))
         return self._numbers.get(text, NO_ROOM)
 
-    def numbers(self, column: pl.Series) -> Ints:
-        for text in column.unique(maintain_order=True).drop_nulls():
+    def numbers(self, column: pl.Series, order: Ints) -> Ints:
+        """Each row's number. The texts find room in the given order of the rows."""
+        column = column.cast(pl.Categorical)
+        for text in take(column, order).unique(maintain_order=True).drop_nulls():
             self.number(text)
-        return per_name(column.cast(pl.Categorical), self.number, np.int64)
+        return per_name(column, self.number, np.int64)
 
     def listed(self) -> list[str]:
         return [printable(t[:_LONGEST]) + ("…" if len(t) > _LONGEST else "") for t in self._numbers]

@@ -1,6 +1,7 @@
 """A stretch as the page holds it: thinned, and in columns of numbers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -89,9 +90,9 @@ def track(
     in_steps = _in_steps(events, Intervals.of(*stretch.bounds))
     priorities = _priorities(events, in_steps, stretch, featured)
     kept = _best(np.where(places >= 0, priorities, np.inf), int(_EVENTS * share))
-    rows, numbers = np.flatnonzero(kept), np.full(len(events), -1, np.int32)
+    rows, numbers = np.flatnonzero(kept), cast(Ints, np.full(len(events), -1, np.int32))
     starts, ends = ints(events, "start")[rows], ints(events, "end")[rows]
-    rows = rows[nesting_order(places[rows], starts, lambda tied: -ends[tied])]
+    rows = rows[nesting_order(places[rows].astype(np.int64), starts, lambda tied: -ends[tied])]
     shown, numbers[rows] = events[rows], np.arange(len(rows))
     cells, parts = int(_OTHER_CELLS * share), stretch.trace.breakdown.parts
 
@@ -190,15 +191,16 @@ def _best(priorities: np.ndarray, most: int) -> Mask:
 
 def _columns(shown: pl.DataFrame, numbers: Ints, origin: int, texts: Texts) -> dict[str, Raw]:
     starts, lengths = ints(shown, "start"), ints(shown, "end") - ints(shown, "start")
-    columns = {"lane": ints(shown, "place"), "advance": np.diff(starts, prepend=origin)}
-    for name in ("above", "forward"):
-        targets = follow(numbers, ints(shown, name))
-        columns[name] = np.where(targets >= 0, np.arange(len(shown)) - targets, 0)
-    longest_first = np.argsort(-lengths)
-    told, back = described(shown[longest_first], texts.short_names), np.argsort(longest_first)
-    columns |= {n: ints(told, n, 0)[back] for n in (*NUMBERS, "marks") if told[n].count()}
-    columns |= {n: texts.numbers(told[n])[back] for n in TEXTS if told[n].count()}
-    filled = {name: column for name, column in columns.items() if column.any()} | {
-        "length": lengths
-    }
-    return {name: Raw(json.encode(column.tolist())) for name, column in filled.items()}
+
+    def columns() -> Iterator[tuple[str, Ints]]:
+        yield "lane", ints(shown, "place")
+        yield "advance", np.diff(starts, prepend=origin)
+        for name in ("above", "forward"):
+            targets = follow(numbers, ints(shown, name))
+            yield name, np.where(targets >= 0, np.arange(len(shown)) - targets, 0)
+        told, longest_first = described(shown, texts.short_names), np.argsort(-lengths)
+        yield from ((n, ints(told, n, 0)) for n in (*NUMBERS, "marks") if told[n].count())
+        yield from ((n, texts.numbers(told[n], longest_first)) for n in TEXTS if told[n].count())
+
+    listed = {name: Raw(json.encode(each.tolist())) for name, each in columns() if each.any()}
+    return listed | {"length": Raw(json.encode(lengths.tolist()))}
