@@ -20,7 +20,7 @@ from stepscope.trace.vocabulary import communicates
     ],
 )
 def test_communication_kernels_are_known_by_name(name):
-    assert communicates(pl.Series([name]))[0]
+    assert communicates(pl.Series([name], dtype=pl.Categorical))[0]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_communication_kernels_are_known_by_name(name):
     ],
 )
 def test_compute_that_only_sounds_like_communication_is_compute(name):
-    assert not communicates(pl.Series([name]))[0]
+    assert not communicates(pl.Series([name], dtype=pl.Categorical))[0]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from stepscope.store.loading import read_job
 from stepscope.store.workers import dask_executor
 
 _QUIET_SECONDS = 0.5
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
 
 @contextmanager

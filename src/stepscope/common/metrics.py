@@ -6,9 +6,10 @@ number under the column's name into `StepRecord.metrics`.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
+
+from msgspec import Struct
 
 from stepscope.common.text import amount, format_ms
 
@@ -22,8 +23,7 @@ REDUCTIONS: dict[Reduction, Callable[[Sequence[float]], float]] = {
 _NOTABLE_SHARE = 0.01  # of a step
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(Struct, frozen=True):
     column: str
     unit: str  # "ns" for a part of the step's time, "B", or another such as "J" or "Hz"
     label: str

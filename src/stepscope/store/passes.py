@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from stepscope.analysis.batches import SpillFile
@@ -89,17 +90,16 @@ class Passes:
         if (completed := self._completed(entry)) is not None:
             return completed
 
-        def summarised(index: int, trace: RankTrace) -> tuple[Window, RankTrace]:
+        def summarised(index: int, trace: RankTrace, events: int) -> Window:
             with entry.putting(f"events-{index}", trace):
-                return summarise(trace, index, self.tables), trace
+                window = summarise(trace, index, self.tables)
+            if events <= self.kept_events:
+                return replace(window, whole=trace)
+            if self.keeps_central_steps:
+                return replace(window, excerpt=trace.only(central_steps(window)))
+            return window
 
-        windows, room = [], self.kept_events
-        for window, trace in self._parse(file, progress, summarised):
-            if (room := room - window.event_count) >= 0:
-                window = replace(window, whole=trace)
-            elif self.keeps_central_steps:
-                window = replace(window, excerpt=trace.only(central_steps(window)))
-            windows.append(window)
+        windows = list(self._parse(file, progress, summarised))
         entry.put("summary", [replace(each, whole=None, excerpt=None) for each in windows])
         return windows
 
@@ -117,7 +117,7 @@ class Passes:
 
     def _extract(self, file: Input, wanted: Wanted) -> dict[int, RankTrace]:
         """For the file's traces by index: the steps with the given numbers, or everything."""
-        traces = self._parse(file, None, lambda index, trace: (index, trace))
+        traces = self._parse(file, None, lambda index, trace, _: (index, trace))
         recalled = self._recall_events(file, wanted)  # a worker may have a cache of its own
         return recalled or {i: trace.only(wanted[i]) for i, trace in traces if i in wanted}
 
@@ -131,14 +131,16 @@ class Passes:
         return found
 
     def _parse(
-        self, file: Input, progress: Progress | None, then: Callable[[int, RankTrace], Result]
+        self, file: Input, progress: Progress | None, then: Callable[[int, RankTrace, int], Result]
     ) -> Iterator[Result]:
-        """Yields what `then` makes of each of the file's traces and its index."""
+        """Yields what `then` makes of each trace, its index and the file's events up to its end."""
         # Linking empties these tables, which traces may share.
         traces = {
             index: replace(trace, host=trace.host.clone(), device=trace.device.clone())
             for index, trace in enumerate(TRACE_READERS[file.format].read(file.path, progress))
         }
+
+        counts = list(accumulate(len(each.host) + len(each.device) for each in traces.values()))
 
         def finished(index: int) -> Result:
             # Popped, so that the unsorted tables can be freed.
@@ -148,10 +150,9 @@ class Passes:
                 identity=replace(trace.identity, source=file.shown_as),
                 notices=tuple(replace(notice, source=file.shown_as) for notice in trace.notices),
             )
-            return then(index, RankTrace.of(trace, self.marker))
+            return then(index, RankTrace.of(trace, self.marker), counts[index])
 
-        rows = sum(len(trace.host) + len(trace.device) for trace in traces.values())
-        yield from in_pairs(rows, finished, list(traces))
+        yield from in_pairs(max(counts, default=0), finished, list(traces))
 
 
 def _work(file: Input) -> int:

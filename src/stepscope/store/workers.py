@@ -21,6 +21,7 @@ _BYTES_A_BYTE = 1.2  # of a file, while it is read and summarised
 _WORTH_A_POOL_BYTES = 48 << 20
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _GLIBC_OPTIONS = {-8: 1, -3: 32 << 20, -1: 64 << 20}  # M_ARENA_MAX, M_MMAP_ and M_TRIM_THRESHOLD
+_POLARS_OPTIONS = "narenas:1,thp:always,dirty_decay_ms:300,muzzy_decay_ms:0"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -76,10 +77,10 @@ def pool_for(
 def tune_for_reading() -> None:
     """Sets up a process of our own, before it loads NumPy and Polars."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would only spin
-    # A fresh page costs as much as the work on it, so all threads reuse what any of them freed.
-    # Polars still gives its pages back soon, since NumPy has another allocator.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:300,muzzy_decay_ms:0")
     if _HAS_GLIBC:
+        # A fresh page costs as much as the work on it, so pages are huge, and all threads reuse
+        # what any of them freed. Polars still gives its own back soon, for NumPy to use.
+        os.environ.setdefault("_RJEM_MALLOC_CONF", _POLARS_OPTIONS)
         for option, value in _GLIBC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from threading import Lock
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+__all__ = ["in_pairs", "shared_property", "side_by_side"]
 
 First = TypeVar("First")
 Second = TypeVar("Second")
@@ -13,15 +15,19 @@ Second = TypeVar("Second")
 _ROWS = range(100_000, 4_000_000)
 
 
-class shared_property(cached_property[First]):
-    """Worked out once, whichever threads ask. Python 3.11 locks all instances, and 3.12 none."""
+if TYPE_CHECKING:  # mypy follows only the real one through a cycle of imports
+    from functools import cached_property as shared_property
+else:
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        kept, name = vars(instance), str(self.attrname)
-        with kept.setdefault(f"_{name}_lock", Lock()):
-            return kept[name] if name in kept else kept.setdefault(name, self.func(instance))
+    class shared_property(cached_property):
+        """Worked out once, whichever threads ask. Python 3.11 locks all instances, 3.12 none."""
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            kept, name = vars(instance), self.attrname
+            with kept.setdefault(f"_{name}_lock", Lock()):
+                return kept[name] if name in kept else kept.setdefault(name, self.func(instance))
 
 
 def side_by_side(

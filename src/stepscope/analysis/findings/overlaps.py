@@ -4,10 +4,10 @@ A rule takes two findings. If the first covers the second, it returns what stand
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stepscope.analysis.findings.finding import Finding
@@ -34,8 +34,7 @@ _BATCHED_MATMULS = {"aten::bmm", "aten::baddbmm"}
 _SYMPTOM_TIMES = 1.5  # a loss up to this many times a slowdown's is that slowdown
 
 
-@dataclass(frozen=True)
-class Overlaps:
+class Overlaps(Struct, frozen=True):
     job: Job
     replay: Replay | None
 

@@ -1,11 +1,11 @@
 """A job's step times as one series, and the shifts, drifts and spikes in its logarithms."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.measure.meter import timed_steps
 from stepscope.common.shifts import (
@@ -42,8 +42,7 @@ _MOST_ONE_OFFS = 5
 _SAMPLED = 200
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(Struct, frozen=True):
     """An entry for each timed step, in order."""
 
     keys: Ints  # attempt and step in one number
@@ -60,8 +59,7 @@ class Series:
         return int(self.keys[at]) >> _STEP_BITS
 
 
-@dataclass(frozen=True)
-class Anomaly:
+class Anomaly(Struct, frozen=True):
     """What a detector found. All but `every` are places in the series."""
 
     kind: str

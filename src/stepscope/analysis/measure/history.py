@@ -1,7 +1,5 @@
 """The report's `history`: each way in which a run's steps changed, in figures and in words."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from msgspec import Struct
 
@@ -39,8 +37,7 @@ _PLACES = {
 }
 
 
-@dataclass(frozen=True)
-class Coincidence:
+class Coincidence(Struct, frozen=True):
     when: str
     steps: Mask  # of the series
     cost_ms: float  # what those steps add to the mean step
@@ -93,8 +90,7 @@ class Pattern(Struct, kw_only=True):
         return self.ongoing and self.after_ms > self.before_ms
 
 
-@dataclass(frozen=True)
-class StepHistory:
+class StepHistory(Struct, frozen=True):
     series: Series
     patterns: list[Pattern]  # in order of their first steps
     recompiles: list[Recompile]

@@ -1,8 +1,7 @@
 """What uneven work costs, and whether it is a stage's, a worker's, the sequences' or a router's."""
 
-from dataclasses import dataclass
-
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.graph import Floats
 from stepscope.analysis.measure.pass_table import PassTable
@@ -22,8 +21,7 @@ _ALIKE, _MORE = 1.08, 1.15  # times a typical rank's
 _DENSE_SHARE = 0.15  # of the time between all-to-alls
 
 
-@dataclass(frozen=True)
-class Imbalance:
+class Imbalance(Struct, frozen=True):
     balanced_ms: float
     lost_ms: dict[str, float]  # a step, by cause; they add up to the whole loss
     correlation: float | None  # of a micro-batch's forward and backward times

@@ -1,11 +1,11 @@
 """A pipeline's schedule and bubble, and its step with another number of micro-batches."""
 
 from collections import Counter, deque
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.graph import Floats
 from stepscope.analysis.measure.pass_table import PassTable
@@ -89,8 +89,7 @@ class Schedule(NamedTuple):
         return np.asarray(np.max(free, axis=0))
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Struct, frozen=True):
     workers: PassTable
     schedule: Schedule | None  # None for one that is not among the usual
     idle_ms: list[float]  # a step, by stage: waiting for other stages while the batch is under way

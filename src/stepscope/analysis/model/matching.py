@@ -71,10 +71,11 @@ class Matching:
         """Returns the matching of some of the same collectives, in the given order."""
         keys, chosen = ["rank", "start", "end"], pl.col("rank").is_in(list(collectives))
         columns = *keys, "instance", "wait", "transfer"
-        known = self.rows.collect(lambda batch: batch.select(*columns, was="serial").filter(chosen))
-        known = known.sort("was").unique(keys, maintain_order=True)
         aligned = pl.col("start", "end") + by_rank(self.offsets)
         rows = _stack(collectives.items()).with_columns(aligned)
+        chosen &= pl.col("start").is_in(rows["start"].implode())
+        known = self.rows.collect(lambda batch: batch.select(*columns, was="serial").filter(chosen))
+        known = known.sort("was").unique(keys, maintain_order=True)
         rows = rows.join(known, on=keys, how="left", maintain_order="left")
         rows = rows.with_columns(_shared("instance"))
         pairs = transfers.renumbered(self.pairs, rows["was"])

@@ -1,16 +1,15 @@
 """The tables that are made window by window and then combined."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.rank import calls, kernels, operators, regions, roofline
 from stepscope.trace.rank_trace import RankTrace
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     # Runs where the file is read, on a linked trace. Its result travels, so it must be small.
     of_trace: Callable[[RankTrace], pl.DataFrame]
     # Gets those results stacked, with `rank` and `window` columns added; gives the user's rows.

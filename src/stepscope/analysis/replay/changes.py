@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Self
 
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.job.job import Job
 from stepscope.analysis.measure.imbalance import evened
@@ -20,8 +20,7 @@ _LARGEST_FACTOR = 1e6
 _MICROBATCHES = range(1, 4097)
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(Struct, frozen=True):
     kind: str
     pattern: re.Pattern[str]
     factor: float
@@ -34,8 +33,7 @@ class Scale:
         return f"{self.kind}:{self.pattern.pattern}={self.factor:g}"
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     remove: tuple[str, ...] = ()
     scale: tuple[Scale, ...] = ()
     microbatches: int | None = None

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.graph import Edge, Edges, Floats
 from stepscope.analysis.rank.remedies import REMEDIES, remedies_of
@@ -64,8 +64,7 @@ def _towards(own: OwnTime, typical: OwnTime, least_ns: float) -> Factors:
     return factors
 
 
-@dataclass(frozen=True)
-class Remedied:
+class Remedied(Struct, frozen=True):
     factors: Floats  # these two: for each piece of the replay's work
     unlaunched: Mask
     stretches: list[_Stretch]

@@ -1,10 +1,10 @@
 """When a host thread was blocked, and by which work."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.graph import Edge
 from stepscope.analysis.replay.work import Work, recorded_waits
@@ -23,8 +23,7 @@ _LONG_STALL_NS = 1_000_000
 _CLOCK_SLACK_NS = 2_000
 
 
-@dataclass(frozen=True)
-class Waits:
+class Waits(Struct, frozen=True):
     """From `begin` to `until` the thread waits for `awaited`. One wait may have several entries."""
 
     kind: Edge

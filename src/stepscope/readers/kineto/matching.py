@@ -6,14 +6,13 @@ of each such template, which shows that all its events are valid, and where thei
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Raw
+from msgspec import Raw, Struct
 from numpy.typing import NDArray
 
 from stepscope.readers.kineto import slices, templates
@@ -37,8 +36,7 @@ class UndecodableError(Exception):
     """Other digits made a value invalid, as in 1e999 or 007."""
 
 
-@dataclass(frozen=True)
-class Matched:
+class Matched(Struct, frozen=True):
     """A batch of events that are still text, each known by its template."""
 
     text: Bytes

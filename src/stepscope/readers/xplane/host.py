@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import polars as pl
+from msgspec import Struct
 
 from stepscope.readers.protos import decode
 from stepscope.readers.xplane.plane import Plane, Stats, by_name
@@ -42,8 +42,7 @@ _MOST_HANDOVERS = 8
 _THREAD_POOL = 15  # the type of the links that every task of a thread pool leaves
 
 
-@dataclass(frozen=True)
-class HostEvents:
+class HostEvents(Struct, frozen=True):
     threads: pl.DataFrame  # what the threads did, with its `kind`; `row` identifies an event
     operators: pl.DataFrame  # those of XLA's CPU backend
     completions: pl.DataFrame  # when each of those ended

@@ -5,10 +5,10 @@ Here each round of NumPy operations reads the next field of all messages.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -25,8 +25,7 @@ class WireError(Exception):
     """Bytes that are not the message that they should be."""
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(Struct, frozen=True):
     """Every occurrence of one field."""
 
     owner: Ints  # the index of the message that holds it

@@ -18,6 +18,7 @@ from stepscope.store.sql.catalog import CATALOG
 from stepscope.trace.schema import conform
 
 _TYPES = {int: pl.Int64(), float: pl.Float64(), str: pl.Categorical(), bool: pl.Boolean()}
+_ROWS_AT_ONCE = 1 << 14
 _FOREIGN_TYPE = re.compile(r"\b(INTERVAL|UNION)\b")
 _OF_JOB = {
     "steps": sql_rows.steps,
@@ -38,6 +39,7 @@ class Database:
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "allow_persistent_secrets": False,
+                "enable_external_file_cache": False,  # it would copy what the system has cached
                 "python_enable_replacements": False,  # a table's name is never a Python variable
                 "temp_directory": str(self._scratch.path),
             }
@@ -70,7 +72,10 @@ class Database:
         try:
             relation = _readable(self.check(query))
             with nanoarrow.c_array_stream(relation) as stream:
-                yield from (_without_decimals(pl.DataFrame(batch)) for batch in stream)
+                for batch in stream:  # of a million rows, whose texts Polars would copy at once
+                    for first in range(0, len(batch), _ROWS_AT_ONCE):
+                        rows = batch[first : min(first + _ROWS_AT_ONCE, len(batch))]
+                        yield _without_decimals(pl.DataFrame(rows))
             yield _without_decimals(pl.DataFrame(relation.limit(0)))
         except (duckdb.Error, RuntimeError) as error:  # the second is the stream's
             if "Query interrupted" in str(error):
@@ -96,7 +101,9 @@ class Database:
         schema = {column: _TYPES[kind] for column, kind in CATALOG[name].columns.items()}
         path = Path(self._scratch.path, name, f"{next(self._numbers):07}.parquet")
         try:
-            conform(rows, schema).write_parquet(path, compression="lz4", statistics=False)
+            conform(rows, schema).write_parquet(
+                path, compression="lz4", statistics=False, row_group_size=_ROWS_AT_ONCE
+            )
         except OSError as error:
             raise StepscopeError(f"no room for the SQL tables; set TMPDIR: {error}") from None
 

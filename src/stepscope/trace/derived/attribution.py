@@ -1,10 +1,10 @@
 """Gives every event its region and its phase. docs/meter.md describes regions."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.common import markers
 from stepscope.trace import vocabulary
@@ -37,8 +37,7 @@ _MOST_NODES_PER_OPERATOR = 4
 _ESCAPE = re.compile(r"<U\+(10[0-9A-F]{4}|[1-9A-F][0-9A-F]{4}|(?!D[89A-F])[0-9A-F]{4})>")
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(Struct, frozen=True):
     """An entry for each row of a table. Regions are numbers in `tree`, -1 for none."""
 
     tree: RegionTree
@@ -66,8 +65,7 @@ class Labels:
         return np.asarray(found[self.region] | found[self.during])
 
 
-@dataclass(frozen=True)
-class Attribution:
+class Attribution(Struct, frozen=True):
     events: pl.DataFrame  # the host's, as `_with_closures_apart` nests them
     host: Labels
     device: Labels

@@ -1,11 +1,11 @@
 """Gives each instant to one part of the breakdown. docs/report.md states the rules."""
 
 import re
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.common.causes import PARTS
 from stepscope.trace import vocabulary
@@ -34,8 +34,7 @@ _SHORTEST_WAIT_NS = 50_000
 _WAKE_UP_NS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Breakdown:
+class Breakdown(Struct, frozen=True):
     parts: dict[str, Intervals] | None  # disjoint; None where the device's work is lost
     paused: Intervals  # in no part and no step
 

@@ -1,9 +1,9 @@
 """Host time with a cause of its own, which is neither training's Python nor its launches."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from stepscope.trace.columns import follow, ints, named, of_kind
 from stepscope.trace.derived.startup import COMPILING
@@ -24,8 +24,7 @@ _A_LOOP = 16  # reads in a row
 _LONGEST_PAUSE_NS = 1_000_000  # between them; a longer one is other work
 
 
-@dataclass(frozen=True)
-class Overheads:
+class Overheads(Struct, frozen=True):
     """The spans are disjoint."""
 
     startup: Intervals

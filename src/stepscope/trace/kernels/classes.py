@@ -160,7 +160,7 @@ def kernel_classes(kernels: pl.Series) -> Ints:
 
 def multiplies(kernels: pl.Series) -> Mask:
     """The kernels whose names are those of a matmul, a convolution or attention."""
-    return np.array([name in ARITHMETIC_CLASSES for name in CLASSES])[kernel_classes(kernels)]
+    return np.isin(CLASSES, ARITHMETIC_CLASSES).take(kernel_classes(kernels))
 
 
 @once_a_name

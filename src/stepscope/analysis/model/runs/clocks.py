@@ -1,10 +1,10 @@
 """Puts the times of an attempt's processes on one clock, though theirs differ or were set."""
 
-from dataclasses import dataclass
 from statistics import median_low
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.trace.columns import ints
 from stepscope.trace.intervals import Ints
@@ -18,8 +18,7 @@ _COMPARED_STEPS = 100
 Span = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Clock:
+class Clock(Struct, frozen=True):
     """Turns a process's wall clock into its attempt's, as that stood at the end."""
 
     jumps: tuple[tuple[int, int], ...] = ()  # the step after which it was set, and by how much

@@ -32,7 +32,8 @@ def use_tensor_cores(work: ComputeWork) -> Remedy | None:
         return None
     convolutions, attention = work.of_class("convolution"), work.of_class("attention")
     arithmetic = work.of_class(*ARITHMETIC_CLASSES) & ~work.named(_MATRIX_VECTOR)
-    recorded = kernel_dtypes(work.name) * arithmetic
+    recorded = np.zeros(len(arithmetic), np.int8)
+    recorded[arithmetic] = kernel_dtypes(work.name.filter(arithmetic))
 
     def runs_in(*dtypes: str) -> Mask:
         return np.isin(recorded, list(map(KERNEL_DTYPES.index, dtypes)))

@@ -1,15 +1,13 @@
 """The form of a fix to the compute work."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from stepscope.trace.intervals import Ints, Mask
 
 
-@dataclass(frozen=True, kw_only=True)
-class Remedy:
+class Remedy(Struct, frozen=True, kw_only=True):
     """The arrays have an entry for each piece of a `ComputeWork`."""
 
     variant: str  # which of its kind's fixes fits

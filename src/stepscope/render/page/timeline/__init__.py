@@ -1,7 +1,6 @@
 """The timeline: a track of events for each stretch of a rank's steps, and a view of each step."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -82,8 +81,7 @@ class Timeline(Struct):
     is_xla: bool
 
 
-@dataclass(frozen=True)
-class _Drawn:
+class _Drawn(Struct, frozen=True):
     stretch: Stretch
     track: Track
     highlights: Mapping[int, Highlight]

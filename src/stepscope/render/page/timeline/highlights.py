@@ -1,10 +1,10 @@
 """The time that a finding speaks of, and the events that it is about."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from stepscope.analysis.findings.finding import Finding, Where
 from stepscope.analysis.findings.kinds.slow_operator import SlowOperators
@@ -24,8 +24,7 @@ from stepscope.trace.nesting import innermost_of, sum_into
 _MOST_FINDINGS = 30  # each has a bit of a JavaScript integer
 
 
-@dataclass(frozen=True)
-class Highlight:
+class Highlight(Struct, frozen=True):
     time: Intervals
     costs: Ints  # for each row of the event table, how much it has to do with that time
     is_work: bool = False  # the time is that of compute work, and tells nothing of the host
