@@ -30,9 +30,9 @@ def parsed(monkeypatch):
     """The names of the files that were parsed."""
     names, parse = [], passes.Passes._parse
 
-    def noted(self, file, progress):
+    def noted(self, file, *rest):
         names.append(file.path.name)
-        return parse(self, file, progress)
+        return parse(self, file, *rest)
 
     monkeypatch.setattr(passes.Passes, "_parse", noted)
     return names
