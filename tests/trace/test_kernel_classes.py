@@ -3,6 +3,7 @@ import pytest
 from support.kernels import ADD, BF16_GEMM, FUSED_ADAM, SGEMM, SOFTMAX, busy
 from support.written import Written
 
+import stepscope
 from stepscope.trace import columns
 from stepscope.trace.kernels.classes import (
     CLASSES,
@@ -124,3 +125,12 @@ def test_names_that_would_be_alike_are_short_and_say_how_they_differ():
     assert max(map(len, names.values())) <= 70
     assert names[kernels[3]].endswith("GemmUniversal> [CpAsync, 4]")
     assert names[kernels[5]].endswith("… [GSU4]")
+
+
+def test_the_reports_top_kernels_are_named_as_in_the_whole_table(tmp_path):
+    wide, narrow = (ADD.replace("<4,", f"<{width},") for width in (8, 2))
+    work = [(wide, 9), (SGEMM, 8), (SOFTMAX, 7), (FUSED_ADAM, 2), (narrow, 1)]
+    run = stepscope.load(busy(work).save(tmp_path / "trace.json"))
+    top = run._loaded.top_table()
+    assert top["short_name"][0] == "vectorized_elementwise_kernel<CUDAFunctor_add> [8]"
+    assert top.equals(run.table("kernels").head(3))

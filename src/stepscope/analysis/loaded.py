@@ -14,6 +14,7 @@ from stepscope.analysis.job.selection import Choice, choose
 from stepscope.analysis.model.matching import collective_table
 from stepscope.analysis.model.ranks import Rank
 from stepscope.analysis.rank import regions
+from stepscope.analysis.rank.kernels import kernel_table
 from stepscope.analysis.rank.operators import operator_table
 from stepscope.analysis.rank.tables import TABLES
 from stepscope.analysis.rank.window import Window
@@ -25,6 +26,7 @@ from stepscope.trace.rank_trace import RankTrace
 
 Request = tuple[Window, list[int] | None]  # step numbers, or None for the whole window
 TABLE_NAMES = (*TABLES, "memory", "collectives")
+TOP_ROWS = 3  # of a table, in the report
 _REPLAYED_WORK = 24_000  # device events and collectives
 _MOST_WORK = 150_000  # in a report, where even one step of each rank has more than that
 
@@ -57,8 +59,11 @@ class LoadedJob:
 
     def top_table(self) -> pl.DataFrame | None:
         """What the report lists as taking most time."""
-        name = "kernels" if self.job.has_device else "operators"
-        return self.table(name) if self.job.traced_ranks else None
+        if not self.job.traced_ranks:
+            return None
+        if self.job.has_device:
+            return kernel_table(self.job.table_parts("kernels"), TOP_ROWS)
+        return self.table("operators")
 
     def top_layers(self) -> pl.DataFrame | None:
         """The layers of a metered job's capture that take most time."""

@@ -6,7 +6,7 @@ import polars as pl
 from stepscope.trace.columns import in_categories, ints, of_kind, take
 from stepscope.trace.intervals import Ints, Mask
 from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES, CLASSES, tensor_core_use
-from stepscope.trace.kernels.names import distinct_names
+from stepscope.trace.kernels.names import alike, distinct_names
 from stepscope.trace.links import busy_time, called_operators, launching_operators
 from stepscope.trace.rank_trace import RankTrace
 from stepscope.trace.schema import TRANSFERS
@@ -37,8 +37,14 @@ def kernel_parts(trace: RankTrace) -> pl.DataFrame:
     return groups.agg(pl.sum("ns"), count=pl.len().cast(pl.Int64), longest=pl.max("ns"))
 
 
-def kernel_table(parts: pl.DataFrame) -> pl.DataFrame:
+def kernel_table(parts: pl.DataFrame, most: int | None = None) -> pl.DataFrame:
+    """With `most`, only so many rows: naming is slow, and every launch may have its own name."""
     parts = parts.with_columns(pl.col("name", "kind", "work_class", "operator").cast(pl.String))
+    whole, names = parts["ns"].sum(), parts["name"].unique()
+    if most is not None:
+        totals = parts.group_by("name", "kind").agg(pl.sum("ns"))
+        longest = totals.top_k(most, by=["ns", "name"], reverse=[False, True])
+        parts, names = parts.join(longest, ["name", "kind"], "semi"), alike(longest["name"], names)
 
     def by_time(column: str) -> pl.Expr:
         order = [f"{column}_ns", column]
@@ -55,14 +61,14 @@ def kernel_table(parts: pl.DataFrame) -> pl.DataFrame:
         by_time("work_class").first(),
         operators=by_time("operator").head(_OPERATORS).str.join(", "),
     )
-    short = distinct_names(rows["name"])
+    short = distinct_names(names)
     return rows.select(
         "name",
         short_name=pl.Series([short[name] for name in rows["name"]], dtype=pl.String),
         kind="kind",
         count="count",
         **_TIMES,
-        share=_SHARE,
+        share=(pl.col("ns") / whole).fill_nan(None),
         **{"class": "work_class"},
         operators=pl.col("operators").replace("", None),
     ).sort("total_ms", "name", descending=[True, False])

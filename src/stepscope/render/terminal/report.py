@@ -12,6 +12,7 @@ from stepscope.analysis.documents.summary import summarise
 from stepscope.analysis.findings.finding import Finding
 from stepscope.analysis.findings.kinds.failure import KINDS
 from stepscope.analysis.job.memory import Overview
+from stepscope.analysis.loaded import TOP_ROWS
 from stepscope.analysis.measure.goodput import NAMES, USEFUL, Goodput
 from stepscope.analysis.measure.hangs.crash import Crash, ranks
 from stepscope.analysis.measure.hangs.hang import Hang, RankGroup
@@ -22,7 +23,6 @@ from stepscope.render.cells import duration, one_line, percent, plain
 from stepscope.render.terminal.console import Indented, clipped, in_sections, labelled
 
 _FINDINGS = 3
-_KERNELS = 3
 _CLASSES = 4
 _FUNCTIONS = 2
 _BAR_CELLS = 36
@@ -163,14 +163,14 @@ def _top(table: pl.DataFrame) -> Iterator[RenderableType]:
     name, time = ("short_name", "total_ms") if are_kernels else ("name", "self_ms")
     heading = "Top kernels" if are_kernels else "Top operators, by self time"
     yield Text(f"{heading}, summed over all traced steps and ranks", "bold")
-    for row in table.head(_KERNELS).iter_rows(named=True):
+    for row in table.head(TOP_ROWS).iter_rows(named=True):
         figures = f"{percent(row['share']):>6} {duration(row[time]):>9} {row['count']:>7,}×"
         yield one_line(f"{figures}  {row[name]}")
 
 
 def _layers(table: pl.DataFrame) -> Iterator[RenderableType]:
     yield Text(f"{'forward':>9} {'backward':>9}  Top layers, a profiled step", "bold")
-    for row in table.head(_KERNELS).iter_rows(named=True):
+    for row in table.head(TOP_ROWS).iter_rows(named=True):
         calls = f", {row['calls_per_step']:.3g} calls" if (row["calls_per_step"] or 0) > 1 else ""
         times = f"{duration(row['forward_ms']):>9} {duration(row['backward_ms']):>9}"
         yield one_line(f"{times}  {row['name']}{calls}")

@@ -166,7 +166,8 @@ def multiplies(kernels: pl.Series) -> Mask:
 @once_a_name
 def tensor_core_use(kernels: pl.Series) -> Ints:
     """Returns 1 where a matmul's kernel uses tensor cores, -1 if not, 0 if its name is silent."""
-    is_off = search(of_each(short_name, kernels), _OFF_TENSOR_CORES)
+    is_off = np.array(search(all_demangled(kernels), _OFF_TENSOR_CORES))  # shortening is slow
+    is_off[is_off] = search(of_each(short_name, kernels.filter(is_off)), _OFF_TENSOR_CORES)
     return np.where(is_off, -1, search(all_demangled(kernels), _ON_TENSOR_CORES))
 
 

@@ -74,10 +74,16 @@ def of_each(change: Callable[[str], str], kernels: pl.Series) -> pl.Series:
 
 def distinct_names(kernels: Iterable[str]) -> dict[str, str]:
     """Short names. Those that would be alike get the template arguments in which they differ."""
-    alike: defaultdict[str, list[str]] = defaultdict(list)
+    groups: defaultdict[str, list[str]] = defaultdict(list)
     for kernel in sorted(set(kernels)):
-        alike[_clipped(short_name(kernel))].append(kernel)
-    return {k: name for short, own in alike.items() for k, name in _told_apart(short, tuple(own))}
+        groups[_clipped(short_name(kernel))].append(kernel)
+    return {k: name for short, own in groups.items() for k, name in _told_apart(short, tuple(own))}
+
+
+def alike(kernels: pl.Series, among: pl.Series) -> pl.Series:
+    """The kernels, and at least all others with the same short names, found by the first word."""
+    words = (re.split(r"\W", _clipped(short_name(name)))[0] for name in kernels)
+    return pl.concat([kernels, among.filter(all_demangled(among).str.contains("|".join(words)))])
 
 
 @lru_cache(maxsize=_MOST_KEPT)
