@@ -69,10 +69,14 @@ class Tracks:
     def place(self, slices: pl.DataFrame, pid: int, name: str, may_nest: bool) -> pl.DataFrame:
         """Adds `pid` and `tid`. Of slices with equal times, the earlier row encloses the later."""
         slices = slices.sort("start", "end", descending=[False, True], maintain_order=True)
-        lanes = find_lanes(ints(slices, "start"), ints(slices, "end"), may_nest)
+        tids = self.lanes(ints(slices, "start"), ints(slices, "end"), pid, name, may_nest)
+        return slices.with_columns(pid=pl.lit(pid, pl.Int64), tid=tids)
+
+    def lanes(self, starts: Ints, ends: Ints, pid: int, name: str, may_nest: bool) -> Ints:
+        """Each slice's `tid`, on as many new tracks as `find_lanes` needs."""
+        lanes = find_lanes(starts, ends, may_nest)
         names = [f"{name} (overlap {n})" if n else name for n in range(lanes.max(initial=-1) + 1)]
-        tids = np.array([self.track(pid, each) for each in names], np.int64)
-        return slices.with_columns(pid=pl.lit(pid, pl.Int64), tid=tids[lanes])
+        return np.array([self.track(pid, each) for each in names], np.int64)[lanes]
 
     def _describe(self, what: str, pid: int, tid: int, name: str) -> None:
         for key, value in (("name", name), ("sort_index", tid)):
@@ -186,21 +190,28 @@ class _Layout:
     def _place_host(self, host: pl.DataFrame) -> pl.DataFrame:
         pid, training = self._host_pid, self._exhibit.trace.steps.thread
         is_node = pl.col("backward") | pl.Series(named(host, vocabulary.BACKWARD_NODE))
-        host = host.with_columns(is_node=is_node)
-        placed = [self._place(host.clear(), pid, "", None)]
-        threads = host.partition_by("thread", as_dict=True)
-        for (thread,) in sorted(threads, key=lambda key: key[0] != training):
-            rows, name = (
-                threads[thread,],
-                f"thread {thread}{' (training)' if thread == training else ''}",
-            )
+        host = host.with_columns(is_node=is_node, is_frame=pl.col("kind") == "python")
+        # Sorted once, since a host can have hundreds of threads.
+        order = pl.col("thread").ne_missing(training), "thread", "is_frame", "start", -pl.col("end")
+        host = host.sort(order, maintain_order=True)
+        threads = host.group_by("thread", maintain_order=True).agg(
+            pl.len(), pl.sum("is_frame"), pl.any("is_node")
+        )
+        starts, ends = ints(host, "start"), ints(host, "end")
+        tids, first = np.zeros(len(host), np.int64), 0
+        for thread, count, frames, has_nodes in threads.rows():
+            name = f"thread {thread}{' (training)' if thread == training else ''}"
             # A range starts and ends inside different stack frames, so they cannot share a track.
-            placed.append(self._place(rows.filter(pl.col("kind") != "python"), pid, name, thread))
-            if len(frames := rows.filter(kind="python")):
-                placed.append(self._place(frames, pid, f"{name} Python", thread))
-            if len(nodes := rows.filter("is_node")):
+            middle, stop = first + count - frames, first + count
+            tracks = {name: slice(first, middle), f"{name} Python": slice(middle, stop)}
+            for track, rows in tracks.items():
+                tids[rows] = self._tracks.lanes(starts[rows], ends[rows], pid, track, may_nest=True)
+                self._lanes |= dict.fromkeys(np.unique(tids[rows]).tolist(), thread)
+            if has_nodes:
+                nodes = host[first:stop].filter("is_node")
                 self._derive(_region_runs(nodes), pid, f"{name} regions", "region")
-        return pl.concat(placed)
+            first = stop
+        return host.with_columns(pid=pl.lit(pid, pl.Int64), tid=tids)
 
     def _place_work(self, work: pl.DataFrame) -> pl.DataFrame:
         pid = self._device_pid or self._host_pid
