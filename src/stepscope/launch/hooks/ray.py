@@ -17,13 +17,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from wrapt import wrap_function_wrapper
-
 from stepscope.common.background import Background
 from stepscope.common.markers import REWARD, ROLLOUT, WAITING, WEIGHT_SYNC
 from stepscope.common.records.log_events import ActorWork
 from stepscope.common.records.run_settings import NOTES, VARIABLES, RunSettings
-from stepscope.launch.hooks import Method, when_imported
+from stepscope.launch.hooks import Method, patch, when_imported
 from stepscope.launch.hooks.auto_meter import meter
 from stepscope.live.log.attempt import AttemptLog
 from stepscope.live.meter import running
@@ -122,15 +120,18 @@ def _noted(part: str) -> Iterator[None]:
 
 
 def watch_generation(module: ModuleType) -> None:
-    wrap_function_wrapper(module.GenerationMixin, "generate", _counted)
+    patch(module.GenerationMixin, "generate", _counted)
 
 
-def _counted(generate: Method, model: Any, args: Any, kwargs: Any) -> Any:
-    output = generate(*args, **kwargs)
-    if (tokens := _generated.get()) is not None:
-        with suppress(Exception):  # a model may return anything
-            tokens.append(_new_tokens(model, output, *args[:2], **kwargs))
-    return output
+def _counted(generate: Method) -> Method:
+    def counted(model: Any, *args: Any, **kwargs: Any) -> Any:
+        output = generate(model, *args, **kwargs)
+        if (tokens := _generated.get()) is not None:
+            with suppress(Exception):  # a model may return anything
+                tokens.append(_new_tokens(model, output, *args[:2], **kwargs))
+        return output
+
+    return counted
 
 
 def _new_tokens(

@@ -78,9 +78,9 @@ def watch_torch(torch: ModuleType) -> None:
             _watch_of(run).join_group(bound.arguments)
 
     if torch.distributed.is_available():
-        c10d, init = torch.distributed.distributed_c10d, torch.distributed.init_process_group
-        call_before(c10d, "init_process_group", note_joining)
-        torch.distributed.init_process_group = c10d.init_process_group
+        public, init = torch.distributed, torch.distributed.init_process_group
+        call_before(public, "init_process_group", note_joining)  # a backend may have wrapped it
+        public.distributed_c10d.init_process_group = public.init_process_group
 
 
 def watch_logs(_: ModuleType) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from stepscope.common.records.log_events import Compile
 
@@ -127,6 +126,8 @@ def watching_flex_kernels(
     on_launch: Callable[[Callable[[], FlexLaunch]], None],
 ) -> AbstractContextManager[object]:
     """After each launch, `on_launch` gets a function that describes it, or raises if it cannot."""
+    from unittest.mock import patch  # it loads asyncio, which a meter with JAX alone can spare
+
     launcher = sys.modules[_LAUNCHING].CachingAutotuner
     run = launcher.run
 
