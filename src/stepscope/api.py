@@ -17,6 +17,7 @@ from stepscope.analysis.documents.whatif import predict
 from stepscope.analysis.loaded import LoadedJob
 from stepscope.analysis.rank.event_table import event_table
 from stepscope.analysis.replay.changes import Change
+from stepscope.common.text import parse_range
 from stepscope.store.cache import state_of
 from stepscope.store.loading import read_job
 
@@ -93,10 +94,14 @@ class Run:
         after: "Run",
         *,
         fail_above: float | None = None,
-        before_steps: range | None = None,
-        after_steps: range | None = None,
+        before_steps: range | str | None = None,
+        after_steps: range | str | None = None,
     ) -> dict[str, Any]:
         """The document of `stepscope diff --json`, from this run to `after`."""
+        if isinstance(before_steps, str):
+            before_steps = parse_range(before_steps, "before_steps")
+        if isinstance(after_steps, str):
+            after_steps = parse_range(after_steps, "after_steps")
         old, new = only_steps(self._loaded, before_steps), only_steps(after._loaded, after_steps)
         return as_plain(compare(old, new, fail_above))
 

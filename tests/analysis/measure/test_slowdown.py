@@ -48,6 +48,7 @@ def test_a_diff_of_two_ranges_of_one_run(tmp_path):
     run = slowed(tmp_path, "input")
 
     whole = run.diff(run, before_steps=range(300), after_steps=range(300, 500), fail_above=5)
+    assert run.diff(run, before_steps="0:300", after_steps="300:500", fail_above=5) == whole
     within = run.diff(run, before_steps=range(10, 11), after_steps=range(11, 13))
 
     assert whole["change"]["ms"] == pytest.approx(60 / 2, rel=0.02)

@@ -2,6 +2,7 @@
 
 Most events differ from an earlier one in their digits alone. So the JSON decoder sees one example
 of each such template, which shows that all its events are valid, and where their fields stand.
+The one exception is a number with a leading zero, which JSON forbids and a template reads.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -18,7 +18,7 @@
 #include <string.h>
 
 enum { MOST_DEVICES = 16, QUEUE_DEPTH = 1024, MIB = 1 << 20, HOST = -1 };
-typedef enum { BF16, FP16, TF32, FP32, FP8, DTYPES } Dtype; /* as in common/devices.py */
+typedef enum { BF16, FP16, TF32, FP32, FP8, DTYPES } Dtype; /* as in common/peaks.py */
 
 #define NEW(type, ...) ((type *)memcpy(malloc(sizeof(type)), &(type){__VA_ARGS__}, sizeof(type)))
 #define EACH(item, list) for (__typeof__(list) item = list; item; item = item->next)
