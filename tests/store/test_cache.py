@@ -7,6 +7,7 @@ import stat
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.written import Written, synchronous_job, training
 
@@ -219,3 +220,13 @@ def test_a_run_whose_file_is_written_again_says_so_and_mixes_nothing(
         with pytest.raises(stepscope.InputError, match="load it again"):
             run.events(0)
     assert answers(trace) == new != old
+
+
+def test_an_item_is_stored_as_it_was_before_the_block_added_to_it(kept, tmp_path):
+    (source := tmp_path / "trace.json").write_text("{}")
+    entry = cache.Entry(kept, source, cache.state_of(source), ())
+    value = {f"table {number}": np.arange(10_000) for number in range(50)}
+    before = list(value)
+    with entry.putting("item", value):
+        value["derived"] = 1
+    assert list(entry.get("item")) == before

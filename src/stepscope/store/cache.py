@@ -30,6 +30,7 @@ import stepscope
 
 LIMIT_BYTES = 4 << 30
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.[\w-]+\.(zip|\w+\.partial)")
+_Members = dict[str, pl.DataFrame | np.ndarray | np.generic | bytes]  # of an archive
 _OUTLINE = "outline"
 # Beside the records: msgspec's call with keywords and its absent value, and a regular expression.
 _HARMLESS = re.compile(r"msgspec\.\w+:(_?rebuild|UNSET)|re:_compile")
@@ -84,31 +85,39 @@ class Entry:
         return None
 
     def put(self, name: str, value: object) -> None:
+        with self.putting(name, value):
+            pass
+
+    @contextmanager
+    def putting(self, name: str, value: object) -> Iterator[None]:
+        """Writes the value's tables on another core while the block runs."""
+        if self._folder is None:
+            yield
+            return
+        members = _Pickler.members_of(value)  # here, since the block may add to what it holds
+        with ThreadPoolExecutor(1) as writer:
+            written = writer.submit(self._store, self._folder, name, members)
+            yield
+            written.result()
+
+    def _store(self, folder: Path, name: str, members: _Members) -> None:
         global _unpruned_bytes
-        if self._folder is None or state_of(self._source) != self._state:
+        if state_of(self._source) != self._state:
             return
         stem = f"{self._key}.{name}."
         with suppress(OSError):
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(".partial", stem, self._folder)  # the user's alone
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            handle, partial = tempfile.mkstemp(".partial", stem, folder)  # the user's alone
             try:
                 with os.fdopen(handle, "wb") as file:
-                    _write(value, file)
+                    _write(members, file)
                     _unpruned_bytes += file.tell()
-                Path(partial).replace(self._folder / f"{stem}zip")
+                Path(partial).replace(folder / f"{stem}zip")
             finally:
                 Path(partial).unlink(missing_ok=True)
             if _unpruned_bytes > LIMIT_BYTES // 32:
                 _unpruned_bytes = 0
-                _prune(self._folder)
-
-    @contextmanager
-    def putting(self, name: str, value: object) -> Iterator[None]:
-        """Writes on another core while the block runs."""
-        with ThreadPoolExecutor(1) as writer:
-            written = writer.submit(self.put, name, value)
-            yield
-            written.result()
+                _prune(folder)
 
 
 def _digest(key: object) -> str:
@@ -138,30 +147,38 @@ def _prune(folder: Path) -> None:
             Path(path).unlink(missing_ok=True)
 
 
-def _write(value: object, file: IO[bytes]) -> None:
+def _write(members: _Members, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
-        outline = io.BytesIO()
-        _Pickler(outline, archive).dump(value)
-        archive.writestr(_OUTLINE, outline.getvalue())
+        for name, member in members.items():
+            content = io.BytesIO()
+            if isinstance(member, bytes):
+                content.write(member)
+            elif isinstance(member, pl.DataFrame):
+                member.write_ipc(content, compression="lz4")
+            else:
+                np.save(content, member, allow_pickle=False)
+            archive.writestr(name, content.getbuffer())
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes], archive: zipfile.ZipFile) -> None:
-        super().__init__(file)
-        self._archive = archive
+    _members: _Members
+
+    @classmethod
+    def members_of(cls, value: object) -> _Members:
+        """The value's tables and arrays, and an outline that holds their names."""
+        pickler = cls(outline := io.BytesIO())
+        pickler._members = {}
+        pickler.dump(value)
+        return pickler._members | {_OUTLINE: outline.getvalue()}
 
     def persistent_id(self, value: object) -> str | None:
-        """Puts a table or an array into the archive, and leaves its name in the outline."""
-        if not isinstance(value, pl.DataFrame | np.ndarray | np.generic):
-            return None
-        number, content = len(self._archive.filelist), io.BytesIO()
         if isinstance(value, pl.DataFrame):
-            name = f"{number}.arrow"
-            value.clone().write_ipc(content, compression="lz4")  # writing locks a frame
+            name, value = f"{len(self._members)}.arrow", value.clone()  # writing locks a frame
+        elif isinstance(value, np.ndarray | np.generic):
+            name = f"{len(self._members)}.npy"
         else:
-            name = f"{number}.npy"
-            np.save(content, value, allow_pickle=False)
-        self._archive.writestr(name, content.getbuffer())
+            return None
+        self._members[name] = value
         return name
 
 
