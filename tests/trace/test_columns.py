@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import numpy as np
 import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
+from support.loops import gpu_loop
 
 from stepscope.trace.columns import by_distinct_rows, once_a_name, reordered, take
 from stepscope.trace.schema import nulls
@@ -48,3 +52,12 @@ def test_writing_to_an_empty_column_leaves_the_others_empty():
     first, second = nulls("first", pl.Int64, 3), nulls("second", pl.Int64, 3)
     assert first.scatter(1, 7).to_list() == [None, 7, None]
     assert second.to_list() == nulls("third", pl.Int64, 3).to_list() == [None] * 3
+
+
+def test_the_names_of_a_dropped_run_are_freed(tmp_path):
+    script = (
+        "import gc, sys, polars, stepscope; stepscope.load(sys.argv[1]).report(); gc.collect();"
+        "print(polars.Series(['new'], dtype=polars.Categorical).to_physical()[0])"
+    )
+    path = gpu_loop(4).save(tmp_path / "trace.json")
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "0\n"

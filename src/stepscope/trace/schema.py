@@ -6,7 +6,6 @@ record is null. A reader passes the columns that it has to `conform`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -93,13 +92,8 @@ GAPS: Schema = {"start": pl.Int64(), "end": pl.Int64()}
 
 
 def nulls(name: str, dtype: pl.DataType | type[pl.DataType], count: int) -> pl.Series:
-    """An empty column. All those of a type share their memory."""
-    return _nulls(dtype, 1 << count.bit_length()).slice(0, count).alias(name)
-
-
-@lru_cache(maxsize=64)
-def _nulls(dtype: pl.DataType | type[pl.DataType], count: int) -> pl.Series:
-    return pl.Series(dtype=dtype).clear(count)
+    """An empty column, made at once: Polars' `clear` runs a query."""
+    return pl.Series(name, [None], dtype).new_from_index(0, count)
 
 
 def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
