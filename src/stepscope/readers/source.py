@@ -80,7 +80,8 @@ class Source:
             reported = position
             yield block.removeprefix(BOM_UTF8) if is_first else block
         if self.damage:  # a read that fails loses what it had unpacked, so repeat it in crumbs
-            yield b"".join(crumb for crumb, _ in self._blocks(total, _CRUMB_BYTES))
+            rest = b"".join(crumb for crumb, _ in self._blocks(total, _CRUMB_BYTES))
+            yield rest if total else rest.removeprefix(BOM_UTF8)
 
     def refuse_if_corrupt(self, look_ahead: bool = False) -> None:
         """A stream that is cut short is right as far as it goes. A damaged one need not be."""

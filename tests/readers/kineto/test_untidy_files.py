@@ -156,10 +156,11 @@ def test_the_spellings_of_2021_are_read(tmp_path, clean):
     assert figures(report_of(tmp_path, text)) == clean
 
 
+@pytest.mark.parametrize("mark", [b"", "\N{BYTE ORDER MARK}".encode()])
 @pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)[:-8]])
-def test_a_cut_file_gives_its_complete_steps(tmp_path, pack):
+def test_a_cut_file_gives_its_complete_steps(tmp_path, pack, mark):
     third_kernel = [m.start() for m in re.finditer(b'"gemm"', TEXT)][2]
-    report = report_of(tmp_path, pack(TEXT[:third_kernel]))
+    report = report_of(tmp_path, pack(mark + TEXT[:third_kernel]))
     assert (step_times(report), report["breakdown_ms"]["compute"]) == ([100, 100], 50)
     assert kinds(report["warnings"]) == ["truncated"]
 

@@ -40,6 +40,7 @@ def refuse(path, cause):
         (lambda data: data[:100] + bytes(len(data) - 100), "damaged"),
         (lambda data: data[200:], "damaged"),
         (lambda data: data.replace(b"globalPid", b"globalXid"), "damaged"),
+        (lambda data: data.replace(b"correlationId", b"correlationXd"), "damaged"),
         (lambda data: data.replace(b"CREATE", b"CR\xffATE"), "damaged"),
         (lambda data: data.replace(b"3.24.8", b"3.11.0"), "schema 3.11.*export its .nsys-rep"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "neither an Nsight"),

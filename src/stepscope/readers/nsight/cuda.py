@@ -9,7 +9,8 @@ from stepscope.trace.intervals import distinct
 from stepscope.trace.schema import WORK_KIND
 
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
-_SPAN = {"start": "start", "end": "end", "correlation": "correlationId"}
+# The id is an expression, so that a file without it is refused.
+_SPAN = {"start": "start", "end": "end", "correlation": "(correlationId)"}
 _WORK = {**_SPAN, "device": "deviceId", "stream": "streamId"}
 _ID_OR_NULL = pl.when(pl.col("correlation") != 0).then("correlation")
 # Nsight's ENUM_CUDA_MEMCPY_OPER and ENUM_CUDA_MEM_KIND, as PyTorch's profiler spells them.
