@@ -29,7 +29,10 @@ def groups_of(rank, count):
 
 
 def trace(rank, count):
-    """A matmul of 500 µs, or 700 on the slow rank, comes before each collective."""
+    """A matmul of 500 µs, or 700 on the slow rank, comes before each collective.
+
+    The host runs ahead and then waits. Were it always busy, a quicker GPU would gain nothing.
+    """
     events, now, (tensor, data) = [], 0, groups_of(rank, count)
 
     def add(category, name, start, length, **args):
@@ -44,15 +47,16 @@ def trace(rank, count):
     work, kinds = 700 if rank == SLOW_RANK else 500, FORWARD * LAYERS + BACKWARD * LAYERS
     for step in range(STEPS):
         add("user_annotation", f"ProfilerStep#{step}", now, 900 * len(kinds))
-        forward = 900 * LAYERS * len(FORWARD)
-        add("cpu_op", NODE, now + forward, 900 * len(kinds) - forward)
-        for kind in kinds:
+        forward, issuing = 30 * LAYERS * len(FORWARD), 30 * len(kinds)
+        add("cpu_op", NODE, now + forward, issuing - forward)
+        add("cuda_runtime", "cudaDeviceSynchronize", now + issuing, 900 * len(kinds) - issuing)
+        for kind, issued in zip(kinds, range(now, now + issuing, 30), strict=True):
             name, _, ranks = tensor if kind == "allreduce" else data
-            launch("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT", now + 1, now + 10, work)
+            launch("nvjet_tst_128x256_64x4_2x1_v_bz_coopA_TNT", issued + 1, now + 10, work)
             sizes = {"In msg nelems": 1 << 22, "Out msg nelems": 1 << 22, "dtype": "BFloat16"}
             group = {"Process Group Name": name, "Group size": len(ranks), "Collective name": kind}
             kernel = f"ncclDevKernel_{KERNELS[kind]}_RING_LL"
-            launch(kernel, now + 20, now + 10 + work, 890 - work, **sizes, **group)
+            launch(kernel, issued + 20, now + 10 + work, 890 - work, **sizes, **group)
             now += 900
     listed = [{"pg_name": n, "pg_desc": d, "ranks": ranks} for n, d, ranks in (tensor, data)]
     info = {"backend": "nccl", "rank": rank, "world_size": count, "pg_config": listed}
@@ -60,9 +64,9 @@ def trace(rank, count):
 
 
 def traces(count):
-    folder = KEPT / f"mesh-{count}"
+    folder = KEPT / f"ranks-{count}"
     if not folder.exists():
-        (partial := KEPT / f".mesh-{count}").mkdir(parents=True, exist_ok=True)
+        (partial := KEPT / f".ranks-{count}").mkdir(parents=True, exist_ok=True)
         for rank in range(count):
             text = json.dumps(trace(rank, count)).encode()
             (partial / f"rank-{rank}.json.gz").write_bytes(igzip.compress(text))
