@@ -57,7 +57,7 @@ def event_table(job: Job, stretch: Stretch, matched: pl.DataFrame) -> pl.DataFra
     sides = _host(trace), _device(trace)
     schema = {**sides[0].schema, **sides[1].schema}
     events = pl.concat(conform(side, schema) for side in sides)
-    events = events.with_columns(events[name].rechunk() for name in _USED_WHOLE)
+    events = events.with_columns(events.select(_USED_WHOLE).rechunk())
     work, classes = trace.compute, np.full(len(events), -1)
     classes[work_rows(trace)] = work.classes
     if not work.on_device and trace.breakdown.parts:
