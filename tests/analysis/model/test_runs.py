@@ -237,7 +237,8 @@ def test_an_earlier_run_in_the_same_process_is_no_start_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("step", "since_s", "hung"), [(2, 20, False), (20, 200, True), (2, 200, True)]
+    ("step", "since_s", "hung"),
+    [(2, 20, False), (None, -5, False), (20, 200, True), (2, 200, True), (None, 200, True)],
 )
 def test_a_stall_is_over_once_later_steps_are_logged(tmp_path, step, since_s, hung):
     """A rank can die before its watchdog sees it go on. A second meter counts from 0 again."""

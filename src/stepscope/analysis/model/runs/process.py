@@ -200,9 +200,10 @@ class RankProcess:
         stall, end = self._last_stall, self._own_end
         if stall is None:
             return None
-        went_on = stall.step is not None and (self.step or 0) > stall.step + 1
+        logged_more = bool(self.rows and stall.since_ns and self.span[1] > stall.since_ns)
+        went_on = logged_more if stall.step is None else (self.step or 0) > stall.step + 1
         if stall.resumed_ns is None:  # it may have died before its watchdog looked again
-            return None if went_on and self.span[1] > (stall.since_ns or 0) else stall
+            return None if went_on and logged_more else stall
         # A timeout's exception, on its way up the stack, looks like progress to the watchdog.
         if end is None or end.is_own or went_on:
             return None
