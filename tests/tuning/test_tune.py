@@ -48,6 +48,14 @@ def test_an_edit_that_is_wrong_on_one_rank_is_refused_and_no_file_changes(cli):
     assert (Path("model.pt").read_text(), Path("train.py").read_text()) == ("mine", RANKS)
 
 
+def test_an_edit_reaches_a_script_that_runs_as_a_module(cli):
+    write(TRANSFORMER, "import math", "import math; raise ValueError('edited')")
+
+    result = json.loads(cli("tune", "--patch=own.patch", "--json", "-m", "train").stdout)
+
+    assert "ValueError: edited" in result["trials"][0]["reason"]
+
+
 def test_ctrl_c_gives_the_result_so_far():
     write(TRANSFORMER, "import math", "import math, time; time.sleep(600)")
     command = [sys.executable, "-m", "stepscope", "tune", "--patch=own.patch", "train.py"]

@@ -4,6 +4,7 @@ A few bytes of a pickle can ask for gigabytes, or crash the interpreter, and a d
 can hold anything. Other files cost what their size suggests, and are read without this detour.
 """
 
+import atexit
 import os
 import pickle
 import subprocess
@@ -56,6 +57,13 @@ def capped(read: Callable[[], Result], path: Path) -> Result:
     if isinstance(result, Exception):
         raise result
     return result
+
+
+@atexit.register
+def _stop_idle() -> None:
+    for worker in _idle.pop(os.getpid(), []):
+        worker.kill()
+        worker.communicate()
 
 
 def _start() -> subprocess.Popen[bytes]:
