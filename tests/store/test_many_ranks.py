@@ -33,12 +33,12 @@ def straggling(tmp_path):
 
 def test_a_straggler_among_ranks_whose_clocks_differ(straggling, monkeypatch):
     expected = answers(straggling)
-    in_small_batches(monkeypatch, 20)
+    in_small_batches(monkeypatch, 10)
     monkeypatch.setattr(instances, "_SAMPLE_ROWS", 40)
     assert answers(straggling) == expected
     sizes = [len(batch) for batch in loading.read_job([straggling]).job.matching.rows]
     assert sum(sizes) == 72
-    assert max(sizes) <= 24
+    assert max(sizes) <= 12
 
 
 def test_a_pipeline_with_a_slow_worker(tmp_path, monkeypatch):
@@ -68,7 +68,7 @@ def test_the_groups_of_collectives_that_name_none(tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", ["torch/dlrm-8-ranks", "xplane/jax-8-gpus"])
 def test_real_profiles(traces, case, monkeypatch):
     expected = answers(traces / case)
-    in_small_batches(monkeypatch, 25)
+    in_small_batches(monkeypatch, 6)
     assert answers(traces / case) == expected
 
 
@@ -77,6 +77,6 @@ def test_a_full_disk_only_costs_memory(straggling, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     expected = answers(straggling)
-    in_small_batches(monkeypatch, 20)
+    in_small_batches(monkeypatch, 10)
     monkeypatch.setattr(batches, "TemporaryFile", full)
     assert answers(straggling) == expected
