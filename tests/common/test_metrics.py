@@ -40,7 +40,7 @@ def test_a_new_metric_reaches_every_view_from_two_lines(tmp_path):
         ("common/metrics.py", '    Metric("rss_bytes"', f"    {ROW}\n"),
         (
             "live/meter/readings.py",
-            "        self.cpu_start = cpu\n",
+            "        self._cpu_start = cpu\n",
             '        metrics["fuel_j"] = 2.5\n',
         ),
     ):

@@ -56,7 +56,8 @@ METRICS = [
     # Host time, some of which a GPU's queue may hide.
     Metric("gc_ns", "ns", "gc", "gc_ms"),
     Metric("cpu_ns", "ns", "CPU time of the training thread"),
-    # These three are read in a sample of the steps.
+    # These four are read in a sample of the steps.
+    Metric("system_ns", "ns", "CPU time of the training thread in the kernel, as for page faults"),
     Metric("input_cpu_ns", "ns", "CPU time of the training thread inside the loader"),
     Metric("core_wait_ns", "ns", "waiting for a core", "core_wait_ms"),
     Metric("cpu_throttled_ns", "ns", "held back by the CPU quota", "cpu_throttled_ms"),

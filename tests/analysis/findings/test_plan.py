@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from support.kernels import ADD, BF16_GEMM, MUL, SGEMM
 from support.written import EPOCH_US, Written, kinds, training, write_meter_log
@@ -59,6 +61,31 @@ def test_on_a_cpu_a_saving_is_a_share_of_the_unprofiled_step(tmp_path):
     meter(tmp_path, 80)
     (step,) = stepscope.load(tmp_path).report()["plan"]
     assert step["predicted_ms"] == pytest.approx(0.8 * (60 + 0.35 * 40))
+
+
+@pytest.mark.parametrize(("system_ms", "saving_ms"), [(42, 80 - 40), (2, 80 * 100 / 140)])
+def test_page_faults_that_the_profiler_brings_are_no_saving(tmp_path, cli, system_ms, saving_ms):
+    """A traced step is 40 ms longer: by faults in the work on the scores, or else all over."""
+    trace = Written().steps(0, 140, first=10).operator("aten::bmm", 0, 45)
+    trace.operator("aten::div", 45, 30).operator("aten::_softmax", 75, 10)
+    trace.operator("aten::mul", 85, 25).operator("aten::bmm", 110, 30).save(tmp_path / "trace.json")
+
+    def column(usual, profiled):
+        return [profiled if step == 10 else usual for step in range(20)]
+
+    steps = {
+        "first": 0,
+        "start_ns": [EPOCH_US * 1000 + (step - 10) * 10**8 for step in range(20)],
+        "time_ns": column(10**8, 140 * 10**6),
+        "system_ns": column(2 * 10**6, system_ms * 10**6),
+        "excluded": column(None, "profiled"),
+    }
+    write_meter_log(tmp_path, steps)
+
+    result = json.loads(cli("whatif", tmp_path, "--remove=attention", "--json").stdout)
+    (first,) = json.loads(cli("report", tmp_path, "--json").stdout)["plan"]
+    assert result["gain_ms"] == pytest.approx(saving_ms, abs=0.1)
+    assert first["predicted_ms"] == pytest.approx(100 - saving_ms, abs=0.1)
 
 
 def test_a_gain_on_slower_unprofiled_steps_leaves_the_replayed_step_positive(tmp_path):

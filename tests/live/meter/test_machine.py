@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from support.fake_clocks import Host
 
-from stepscope import Meter
+from stepscope import Meter, load
 from stepscope.live.devices import host
 from stepscope.live.log import loaders
 from stepscope.live.meter import running
@@ -35,6 +35,24 @@ def test_a_thread_that_shares_its_core_waits_for_it(rival):
                 pass
     figures = meter.summary()
     assert 5 < figures["core_wait_ms"] < 1.5 * figures["step_time_ms"]
+
+
+def test_the_kernels_time_is_told_from_the_loops_own(tmp_path):
+    def spend(in_kernel):
+        until = time.thread_time() + 0.04
+        while time.thread_time() < until:
+            os.urandom(10**6) if in_kernel else sum(range(10**5))
+
+    meter = Meter(tmp_path, log=False, flops=False)
+    for step in range(12):
+        with meter.step():
+            spend(in_kernel=step % 2)
+            with meter.paused("save"):
+                spend(in_kernel=True)
+    meter.close()
+    query = "SELECT sum(system_ms) / sum(cpu_ms) FROM meter GROUP BY step % 2 ORDER BY step % 2"
+    own, kernel = load(tmp_path).sql(query).to_series()
+    assert own < 0.3 < 0.6 < kernel
 
 
 def test_a_busy_worker_computes_or_waits_for_a_core_all_the_time(rival, monkeypatch):

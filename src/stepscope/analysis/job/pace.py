@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Self
 
 import polars as pl
 
-from stepscope.analysis.measure import machine
+from stepscope.analysis.measure import lateness, machine
 from stepscope.analysis.model.statistics import PartsMs, mean_breakdown, mean_ms, to_ms
 from stepscope.common.causes import MEASURED
 from stepscope.common.records.log_events import LoaderStart, LoaderUse
+from stepscope.trace.kernels.classes import ARITHMETIC_CLASSES
 
 if TYPE_CHECKING:  # a job keeps what is worked out here
     from stepscope.analysis.job.job import Job
@@ -29,6 +30,37 @@ _DECODING_SHARE = 0.5  # of a core
 
 
 @dataclass(frozen=True)
+class PageFaults:
+    """The kernel's time that a profiler adds to a step on a CPU.
+
+    Its records fragment the heap, so new tensors need fresh pages. That slows mostly the work
+    on attention's scores, which would then seem to gain far more from a fusion than it does.
+    """
+
+    ms: float
+    share: float  # of the memory-bound operators' time
+    pace: float  # as in `StepTime`, for a traced step without these faults
+
+    @classmethod
+    def of(cls, job: "Job", real_ms: float, traced_ms: float) -> Self | None:
+        if job.has_device or traced_ms <= real_ms:
+            return None
+        profiled = lateness.metered_steps(job.logs, "profiled")
+        profiled = profiled.filter(pl.col("step").is_in(job.steps["step"].implode()))
+        traced, usual = (to_ms(each["system"].mean()) for each in (profiled, job.metered_steps))
+        if traced is None or usual is None or traced <= usual or not real_ms:
+            return None
+        bound = pl.col("ns").filter(~pl.col("name").is_in(ARITHMETIC_CLASSES))
+        share = job.table_parts("classes").select((bound.sum() / pl.sum("ns")).fill_nan(0)).item()
+        bound_ms = share * mean_ms(job.steps, "compute")
+        ms = min(traced - usual, traced_ms - real_ms)
+        return cls(ms, ms / max(bound_ms, ms), real_ms / (traced_ms - ms))
+
+    def saving(self, traced_gain: float) -> float:
+        return (traced_gain - min(self.share * traced_gain, self.ms)) * self.pace
+
+
+@dataclass(frozen=True)
 class StepTime:
     real_ms: float
     traced_ms: float
@@ -36,6 +68,7 @@ class StepTime:
     waits_ms: float = 0  # for input and collections, which take as long with a profiler as without
     pace: float = 1  # the rest of a real step over the rest of a traced one
     overhead_ms: float = 0  # what the profiler added to the host's part, where that is much
+    faults: PageFaults | None = None
 
     @classmethod
     def of(cls, job: "Job") -> Self:
@@ -62,7 +95,8 @@ class StepTime:
             if not job.has_device:  # operators are slowed too, but a long gap has no events
                 gaps_ms = job.evidence_ms("host", "long_gaps")
                 overhead = min(overhead, max(mean_ms(job.steps, "host") - gaps_ms, 0))
-        return cls(metered, traced, job.has_device, waits, pace, overhead)
+        faults = PageFaults.of(job, real_rest, traced_rest)
+        return cls(metered, traced, job.has_device, waits, pace, overhead, faults)
 
     def saving(self, kind: str, traced_gain: float) -> float:
         """Returns what a gain on the traced steps is worth on real ones."""
@@ -70,7 +104,9 @@ class StepTime:
         if kind == "host":
             left = (self.traced_ms - gain) * min(self.pace, 1) / _MOST_SLOWED
             return min(gain - max(min(self.overhead_ms, gain), 0), self.real_ms - left)
-        if kind in _ON_THE_HOST or not (self.has_device or kind in MEASURED):
+        if self.faults and kind == "attention":
+            gain = self.faults.saving(gain)
+        elif kind in _ON_THE_HOST or not (self.has_device or kind in MEASURED):
             waits = min(self.waits_ms, gain) * (kind == "straggler")
             gain = waits + (gain - waits) * self.pace
         if gain >= self.real_ms:

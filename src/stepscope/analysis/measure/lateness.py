@@ -65,7 +65,7 @@ def of_stages(steps: pl.DataFrame, matching: Matching, mesh: Mesh) -> pl.DataFra
 
 def metered_steps(logs: list[MeterLog], excluded: Exclusion | None = None) -> pl.DataFrame:
     """The logs' timed steps, or those left out for one reason. The times are in ns."""
-    times = {name: f"{name}_ns" for name in ("time", "input", "gc", "waited")}
+    times = {name: f"{name}_ns" for name in ("time", "input", "gc", "waited", "system")}
     return pl.concat(
         log.steps.lazy()
         .filter(pl.col("excluded").eq_missing(excluded))

@@ -106,6 +106,13 @@ def core_wait_ns(task: int | str = "thread-self") -> int | None:
         return None
 
 
+def system_ns() -> int | None:
+    """This thread's CPU time in the kernel."""
+    if sys.platform != "linux":
+        return None
+    return round(1e9 * resource.getrusage(resource.RUSAGE_THREAD).ru_stime)
+
+
 def throttled_ns() -> int | None:
     """How long the CPU quota has held this process's group back, summed over its cores."""
     if quota := _quota():

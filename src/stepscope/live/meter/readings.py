@@ -20,12 +20,24 @@ _ON_THE_DEVICE = ("allocated_bytes", "peak_memory_bytes", "reserved_bytes")
 _HOST_EVERY_NS = 4 * 10**9
 _GPU_EVERY_S = 0.5
 
+Moment = tuple[int, dict[str, int]]  # the thread's CPU time, and the system's counters
+
+
+def _counters() -> dict[str, int]:
+    found = {
+        "core_wait_ns": host.core_wait_ns(),
+        "cpu_throttled_ns": host.throttled_ns(),
+        "system_ns": host.system_ns(),
+    }
+    return {column: ns for column, ns in found.items() if ns is not None}
+
 
 class Readings:
     def __init__(self) -> None:
-        self.cpu_start = 0  # the thread's CPU time as the step began; a pause moves it on
+        # As the step began; a pause moves them on. Only a step of the sample has the counters.
+        self._cpu_start = 0
+        self.counters: dict[str, int] = {}
         self._host_due = 0
-        self.waits: dict[str, int | None] = {}  # as the step began, if it is one of the sample
         self._gpu: GpuReadings | None = None
 
     def watch_gpu(self, uuid: str | None) -> None:
@@ -33,12 +45,24 @@ class Readings:
             self._gpu.stop()
         self._gpu = GpuReadings(uuid) if uuid else None
 
+    def now(self) -> Moment:
+        return clocks.thread_time(), _counters() if self.counters else {}
+
+    def restart(self) -> None:
+        self._cpu_start, self.counters = self.now()
+
+    def leave_out(self, since: Moment) -> None:
+        cpu, counters = self.now()
+        self._cpu_start += cpu - since[0]
+        for column in counters.keys() & since[1].keys() & self.counters.keys():
+            self.counters[column] += counters[column] - since[1][column]
+
     def take(self, record: StepRecord, steps: int, device: Device | None) -> None:
         """Puts the readings into the step's metrics. `steps` have ended so far."""
         metrics, cpu = record.metrics, clocks.thread_time()
-        if cpu >= self.cpu_start:  # or else the loop has moved to another thread
-            metrics["cpu_ns"] = cpu - self.cpu_start
-        self.cpu_start = cpu
+        if cpu >= self._cpu_start:  # or else the loop has moved to another thread
+            metrics["cpu_ns"] = cpu - self._cpu_start
+        self._cpu_start = cpu
         if device and device.name:
             metrics.update(zip(_ON_THE_DEVICE, device.memory(), strict=True))
         if self._gpu:
@@ -46,7 +70,7 @@ class Readings:
             if watts := self._gpu.watts:
                 metrics["gpu_watts"] = watts
         if steps + 1 >= self._host_due:
-            self._read_waits(record)
+            self._read_counters(record)
         if steps >= self._host_due:
             most = _HOST_EVERY_NS // max(1, record.end - record.start)
             self._host_due = steps + min(steps // _HOST_READINGS, most)
@@ -54,16 +78,15 @@ class Readings:
             if not (device and device.name):
                 metrics["peak_memory_bytes"] = footprint.peak_bytes()
             if steps + 1 < self._host_due:
-                self.waits = {}
+                self.counters = {}
 
-    def _read_waits(self, record: StepRecord) -> None:
-        before = {} if record.extras and record.extras.pauses else self.waits
-        self.waits = {"core_wait_ns": host.core_wait_ns(), "cpu_throttled_ns": host.throttled_ns()}
-        if "cpu_ns" in record.metrics:
-            off_core = max(record.end - record.start - record.metrics["cpu_ns"], 0)
-            for column, start in before.items():
-                if start is not None and (end := self.waits[column]) is not None:
-                    record.metrics[column] = min(max(end - start, 0), off_core)
+    def _read_counters(self, record: StepRecord) -> None:
+        before, self.counters = self.counters, _counters()
+        if (cpu := record.metrics.get("cpu_ns")) is not None:
+            off_core = max(record.end - record.start - cpu, 0)
+            for column in before.keys() & self.counters.keys():
+                most = cpu if column == "system_ns" else off_core
+                record.metrics[column] = min(max(self.counters[column] - before[column], 0), most)
 
 
 class GpuReadings:

@@ -47,7 +47,7 @@ from stepscope.live.meter.aggregator import Aggregator, Figures, PauseRecord
 from stepscope.live.meter.amounts import measure, refuse_xla
 from stepscope.live.meter.jax_steps import JaxSteps
 from stepscope.live.meter.options import Options
-from stepscope.live.meter.readings import Readings
+from stepscope.live.meter.readings import Moment, Readings
 from stepscope.live.meter.reporter import Reporter, reporters_for
 from stepscope.live.meter.step_flops import GIVEN_FLOPS, next_count
 from stepscope.live.meter.step_record import Extras, StepRecord, read_masks, steps_tile
@@ -106,7 +106,7 @@ class Recorder:
         self._pause_depth = 0
         self._is_idle = False
         self._exhausted_at = -1  # the value of _steps when a loader last ran out
-        self._pause: tuple[str, Span, object, int, int] | None = None
+        self._pause: tuple[str, Span, object, Moment, int] | None = None
         self._wait_start: int | None = None  # on a clock that stands still during collections
         self._waiter = 0  # its thread: before the first step, that may be one that reads ahead
         self._wait_cpu: int | None = None
@@ -234,7 +234,7 @@ class Recorder:
             self._wait_range = self._captures.open_range(markers.INPUT)
         if self._device:
             self._wait_mark = self._device.mark()
-        self._wait_cpu = clocks.thread_time() if self._readings.waits else None
+        self._wait_cpu = clocks.thread_time() if self._readings.counters else None
         self._wait_start = self._now() - self._gc.total_ns
 
     def end_wait(self, exhausted: bool = False) -> None:
@@ -270,19 +270,19 @@ class Recorder:
             self._regions.set_paused(True)
             handle = self._captures.begin_pause(name)
             span = Span(self._now(), self._mark())
-            self._pause = name, span, handle, clocks.thread_time(), self._gc.total_ns
+            self._pause = name, span, handle, self._readings.now(), self._gc.total_ns
 
     def end_pause(self) -> None:
         self._pause_depth = max(0, self._pause_depth - 1)
         if self._pause_depth or self._pause is None:
             return
-        (name, span, handle, cpu_start, self._gc.total_ns), self._pause = self._pause, None
+        (name, span, handle, began, self._gc.total_ns), self._pause = self._pause, None
         span.end, span.end_mark = self._now(), self._mark()
         self._captures.end_pause(handle)
         self._regions.set_paused(False)
         if self.observer:
             self.observer.paused = False
-        self._readings.cpu_start += clocks.thread_time() - cpu_start
+        self._readings.leave_out(began)
         number = self.next_number
         if record := self._record:
             record.more().pauses.append(span)
@@ -476,7 +476,8 @@ class Recorder:
         if moved or not self._steps or searched or (self._device and mark is None):
             now, mark, last = self._now(), self._mark(), None
         if last is None:
-            self._readings.cpu_start, self._gc.total_ns = clocks.thread_time(), 0
+            self._readings.restart()
+            self._gc.total_ns = 0
         if self._steps >= self._count_at and not captures.covers(number):
             self._count_at = next_count(self._steps)
             with self.log.guarding():  # it relies on torch's private names
