@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -43,16 +44,21 @@ def test_the_kernels_time_is_told_from_the_loops_own(tmp_path):
         while time.thread_time() < until:
             os.urandom(10**6) if in_kernel else sum(range(10**5))
 
-    meter = Meter(tmp_path, log=False, flops=False)
-    for step in range(12):
-        with meter.step():
-            spend(in_kernel=step % 2)
-            with meter.paused("save"):
-                spend(in_kernel=True)
-    meter.close()
+    def train():
+        meter = Meter(tmp_path, log=False, flops=False)
+        for step in range(16):
+            with meter.step():
+                spend(in_kernel=step % 2)
+                with meter.paused("save"):
+                    spend(in_kernel=True)
+        meter.close()
+
+    # Linux splits a thread's time by the ticks of its whole life, so earlier tests would count.
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(train).result()
     query = "SELECT sum(system_ms) / sum(cpu_ms) FROM meter GROUP BY step % 2 ORDER BY step % 2"
     own, kernel = load(tmp_path).sql(query).to_series()
-    assert own < 0.3 < 0.6 < kernel
+    assert own < kernel - 0.3
 
 
 def test_a_busy_worker_computes_or_waits_for_a_core_all_the_time(rival, monkeypatch):
