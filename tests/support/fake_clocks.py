@@ -1,6 +1,6 @@
 """A host clock and a device that move only when a test says so. Times are milliseconds."""
 
-from stepscope.live.devices import clocks, cuda
+from stepscope.live.devices import clocks, cuda, host
 from stepscope.live.devices.clocks import MemoryInUse
 
 
@@ -8,6 +8,8 @@ class Host:
     def __init__(self, monkeypatch):
         self.ms = 1000
         monkeypatch.setattr(clocks, "now", lambda: round(self.ms * 1e6))
+        for counter in ("core_wait_ns", "throttled_ns"):  # a busy machine moves the real ones
+            monkeypatch.setattr(host, counter, lambda *_: 0)
 
     def spend(self, ms):
         self.ms += ms

@@ -58,7 +58,7 @@ def test_the_kernels_time_is_told_from_the_loops_own(tmp_path):
         fresh.submit(train).result()
     query = "SELECT sum(system_ms) / sum(cpu_ms) FROM meter GROUP BY step % 2 ORDER BY step % 2"
     own, kernel = load(tmp_path).sql(query).to_series()
-    assert own < kernel - 0.3
+    assert own < 0.3 < 0.6 < kernel
 
 
 def test_a_busy_worker_computes_or_waits_for_a_core_all_the_time(rival, monkeypatch):
