@@ -9,6 +9,7 @@ from support.written import EPOCH_US, finding, kinds, synchronous_job, write_met
 
 import stepscope
 from stepscope.analysis.measure.stragglers import ON_CPUS, find_stragglers, weigh
+from stepscope.store.loading import read_job
 
 MS = 1_000_000
 
@@ -158,10 +159,22 @@ def test_scatter_is_seldom_taken_for_a_straggler_and_does_not_hide_one(steps):
 def test_a_core_that_is_a_little_slower_for_a_moment_is_no_straggler(
     compute, host, steps, expected
 ):
+    found = weigh(slower_second_rank(compute, host, steps), pl.DataFrame(), pl.DataFrame(), ON_CPUS)
+    assert [each.ranks for each in found] == expected
+
+
+@pytest.mark.parametrize(("extra_cpu_ms", "expected"), [(15, set()), (70, {1})])
+def test_a_slower_core_does_not_excuse_twice_the_cpu_time(tmp_path, extra_cpu_ms, expected):
+    """On a busy machine, a few traced steps can make uneven work look like a slower core."""
+    job = read_job([write_logs(tmp_path, [[0, extra_cpu_ms]] * 20, "compute")]).job
+    found = weigh(slower_second_rank(15, 10, 3), job.metered_steps, pl.DataFrame(), ON_CPUS)
+    assert {rank for each in found for rank in each.ranks} == expected
+
+
+def slower_second_rank(compute, host, steps):
     rows = []
     for step, rank in product(range(steps), range(2)):
         times = {"compute": 60 + compute * rank, "host": 40 + host * rank, "input": 0, "gc": 0}
         times |= {"copy": 0, "late": (compute + host) * rank, "time": 100 + compute + host}
         rows.append({"rank": rank, "step": step, **{name: ms * MS for name, ms in times.items()}})
-    found = weigh(pl.DataFrame(rows), pl.DataFrame(), pl.DataFrame(), ON_CPUS)
-    assert [each.ranks for each in found] == expected
+    return pl.DataFrame(rows)

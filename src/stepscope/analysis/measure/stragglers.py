@@ -65,7 +65,7 @@ def weigh(
     A few traced steps tell the cause. The metered steps around them tell whether it lasts.
     """
     is_brief = not traced.is_empty() and traced["step"].n_unique() <= _STEPS_AROUND_A_TRACE
-    excused = _on_slower_cores(traced) if is_brief and usual == ON_CPUS else set()
+    excused = _on_slower_cores(traced, timed) if is_brief and usual == ON_CPUS else set()
 
     def unexcused(found: list[Straggler]) -> list[Straggler]:
         return [each for each in found if each.cause in MEASURED or set(each.ranks) - excused]
@@ -218,13 +218,20 @@ def _stands_out(steps: pl.DataFrame, ranks: list[int], jitter: float) -> list[in
     return verdicts.filter("late")["rank"].to_list()
 
 
-def _on_slower_cores(traced: pl.DataFrame) -> set[int]:
+def _on_slower_cores(traced: pl.DataFrame, timed: pl.DataFrame) -> set[int]:
     """Returns the CPU ranks whose operators and Python are slower alike, and not by much.
 
     A core that is shared runs like that for seconds. More work or a blocked call slows just one.
+    Traced times include waits for a core, which can hide more work; the logs' CPU time does not.
     """
-    parts = pl.col("compute", "host")
-    ranks = traced.group_by("rank").agg(parts.median())
-    growth = ranks.with_columns(parts / parts.quantile(0.5, "lower") - 1)
+    parts, cpu = pl.col("compute", "host"), pl.col("cpu")
     least, most = pl.min_horizontal(parts), pl.max_horizontal(parts)
-    return set(growth.filter(least > _SLOWER_ALIKE * most, most < _SLOWER_CORE)["rank"])
+    alike = _growth(traced, parts).filter(least > _SLOWER_ALIKE * most, most < _SLOWER_CORE)
+    do_more = _growth(timed, cpu).filter(cpu >= _SLOWER_CORE)["rank"] if len(timed) else ()
+    return set(alike["rank"]) - set(do_more)
+
+
+def _growth(steps: pl.DataFrame, times: pl.Expr) -> pl.DataFrame:
+    """By what share each rank's median exceeds that of a typical rank."""
+    ranks = steps.group_by("rank").agg(times.median())
+    return ranks.with_columns((times / times.quantile(0.5, "lower") - 1).fill_nan(0))
