@@ -113,7 +113,7 @@ def whatif(
     from stepscope.render.terminal.whatif import whatif_view
 
     change = Change.parse(remove, scale, microbatches)  # a typo should not wait for a long read
-    with opened(paths, reading, ["classes"]) as loaded:
+    with opened(paths, reading) as loaded:
         document = predict(loaded, change)
     show(document, json, lambda _: whatif_view(document))
 

@@ -81,6 +81,11 @@ class Job:
     def metered_steps(self) -> pl.DataFrame:
         return lateness.metered_steps(self.logs) if self.logs else pl.DataFrame()
 
+    @cached_property
+    def profiled_steps(self) -> pl.DataFrame:
+        """The steps that the logs leave out of `metered_steps` as a profiler ran in them."""
+        return lateness.metered_steps(self.logs, "profiled") if self.logs else pl.DataFrame()
+
     @property
     def windows(self) -> list[Window]:
         return [window for rank in self.ranks for window in rank.windows]
@@ -162,8 +167,7 @@ class Job:
         """The late ranks among each set of peers, which do the same work."""
         on_devices = self.has_device or any(log.device for log in self.logs)
         jitter = stragglers.ON_DEVICES if on_devices else stragglers.ON_CPUS
-        profiled = lateness.metered_steps(self.logs, "profiled") if self.logs else pl.DataFrame()
-        frames, found = (self.lateness, self.metered_steps, profiled), []
+        frames, found = (self.lateness, self.metered_steps, self.profiled_steps), []
         for peers in self.mesh.peers([rank.number for rank in self.ranks]):
             traced, timed, profiled = (
                 each.filter(pl.col("rank").is_in(peers)) if len(each) else each for each in frames

@@ -30,6 +30,7 @@ TOP = "top"  # stands for the table that a report lists, which depends on the jo
 
 def needed(tables: Collection[str], has_device: bool) -> set[str]:
     """Returns the tables to make of a window. Operators are listed only with no device."""
+    wanted = set(tables) if has_device else {*tables, "classes"}  # for `pace.PageFaults`
     if TOP not in tables:
-        return set(tables)
-    return {*tables, "kernels", *(["operators"] if not has_device else [])} - {TOP}
+        return wanted
+    return {*wanted, "kernels", *(["operators"] if not has_device else [])} - {TOP}
