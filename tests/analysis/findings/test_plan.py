@@ -1,4 +1,5 @@
 import json
+from itertools import accumulate, pairwise
 
 import pytest
 from support.kernels import ADD, BF16_GEMM, MUL, SGEMM
@@ -86,6 +87,32 @@ def test_page_faults_that_the_profiler_brings_are_no_saving(tmp_path, cli, syste
     (first,) = json.loads(cli("report", tmp_path, "--json").stdout)["plan"]
     assert result["gain_ms"] == pytest.approx(saving_ms, abs=0.1)
     assert first["predicted_ms"] == pytest.approx(100 - saving_ms, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_traced"),
+    [(0, 40, True), (0, 40, False), (10, 60, True), (60, 90, True), (60, 90, False)],
+)
+def test_a_slowdown_in_the_loader_is_not_saved_twice(tmp_path, before, after, is_traced):
+    """Once it is undone, a step has the earlier wait and 130 ms of compute."""
+    waits, step = [before] * 100 + [after] * 200, before + 130
+    if is_traced:
+        trace = Written().steps(0, step, 2 * step, first=10)
+        for at in (0, step):
+            trace.range("data_load", at, before).operator("aten::mm", at + before, 100)
+            update = at + before + 100
+            trace.range("Optimizer.step#AdamW.step", update, 30).operator("aten::sqrt", update, 30)
+        trace.save(tmp_path / "trace.json")
+    times = [(ms + 130) * 10**6 for ms in waits]
+    starts = accumulate(times[:-1], initial=EPOCH_US * 1000 - 10 * times[0])
+    steps = {"start_ns": list(starts), "time_ns": times, "input_ns": [ms * 10**6 for ms in waits]}
+    write_meter_log(tmp_path, {"first": 0, **steps})
+
+    plan = stepscope.load(tmp_path).report()["plan"]
+    gains = {b["kind"]: a["predicted_ms"] - b["predicted_ms"] for a, b in pairwise(plan)}
+    assert (plan[0]["kind"], plan[0]["predicted_ms"]) == ("slowdown", pytest.approx(step))
+    assert gains.get("input", 0) == pytest.approx(before)
+    assert gains.get("optimizer", 0) == pytest.approx(0.65 * 30 * is_traced)
 
 
 def test_a_gain_on_slower_unprofiled_steps_leaves_the_replayed_step_positive(tmp_path):

@@ -116,6 +116,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     since_step: int | None = None  # if it began in mid-run, so that no replay can price it
     latent: bool = False  # it is only planned, as it may set the pace after another fix
 
+    def shows(self, part: str | None, ranks: list[int]) -> bool:
+        """Whether a slowdown in this part of these ranks' steps would add to its loss."""
+        is_late = self.kind == "straggler" and self.ranks == ranks
+        return is_late or (self.cause or self.kind) == part
+
     def public(self) -> dict[str, Any]:
         """Returns its entry in the report's JSON."""
         fields = self.__struct_fields__

@@ -66,10 +66,7 @@ class Overlaps(Struct, frozen=True):
         job, slowdown = self.job, first.details
         if not isinstance(slowdown, SlowdownEvidence) or second.kind == "slowdown":
             return None
-        is_alike = (second.cause or second.kind) == first.cause or (
-            second.kind == "straggler" and second.ranks == first.ranks
-        )
-        if not (is_alike and (second.metered or len(job.steps))):
+        if not (second.shows(first.cause, first.ranks) and (second.metered or len(job.steps))):
             return None
         seen = job.history.series.steps if second.metered else ints(job.steps, "step")
         most = (slowdown.after_ms - slowdown.before_ms) * (seen >= slowdown.from_step).mean()

@@ -120,7 +120,8 @@ def make_plan(
 ) -> list[PlannedFix]:
     """Plans with the listed `findings`, and with those of `found` that gain little today."""
     step = job.step_time
-    listed = [each for each in findings if each.since_step is None]
+    listed = [_at_the_old_pace(each, findings) for each in findings if each.since_step is None]
+    found = [_at_the_old_pace(each, findings) for each in found]
     # Estimates cannot be stacked, and nothing is planned while most of the step is unexplained.
     leading = next((each for each in listed if each.saving_ms or each.lost_ms), None)
     lines = [(leading, step.real_ms - leading.saving_ms)] if leading and leading.saving_ms else []
@@ -135,6 +136,16 @@ def make_plan(
         index = fixes.index(fix) if fix in fixes else None
         plan.append(PlannedFix(finding.kind, fix.text, ms, fix.id, index))
     return plan
+
+
+def _at_the_old_pace(finding: Finding, findings: list[Finding]) -> Finding:
+    """A loss in the logs includes what slowdowns added to it, and the plan undoes those first."""
+    if not (finding.metered and finding.saving_ms):
+        return finding
+    slowdowns = (each for each in findings if each.kind == "slowdown")
+    added = sum(each.saving_ms or 0 for each in slowdowns if finding.shows(each.cause, each.ranks))
+    lost = max((finding.lost_ms or finding.saving_ms) - added, 0)
+    return replace(finding, saving_ms=min(finding.saving_ms, lost)) if added else finding
 
 
 def _is_option(finding: Finding, listed: list[Finding], job: Job, replay: Replay) -> bool:

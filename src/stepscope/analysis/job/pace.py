@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import polars as pl
 
-from stepscope.analysis.measure import lateness, machine
+from stepscope.analysis.measure import machine
 from stepscope.analysis.model.statistics import PartsMs, mean_breakdown, mean_ms, to_ms
 from stepscope.common.causes import MEASURED
 from stepscope.common.records.log_events import LoaderStart, LoaderUse
@@ -45,8 +45,7 @@ class PageFaults:
     def of(cls, job: "Job", real_ms: float, traced_ms: float) -> Self | None:
         if job.has_device or traced_ms <= real_ms:
             return None
-        profiled = lateness.metered_steps(job.logs, "profiled")
-        profiled = profiled.filter(pl.col("step").is_in(job.steps["step"].implode()))
+        profiled = job.profiled_steps.filter(pl.col("step").is_in(job.steps["step"].implode()))
         traced, usual = (to_ms(each["system"].mean()) for each in (profiled, job.metered_steps))
         if traced is None or usual is None or traced <= usual or not real_ms:
             return None
@@ -153,7 +152,8 @@ def breakdown(job: "Job") -> PartsMs:
         parts["compute"] = max(parts["compute"] - excess, parts["compute"] / _MOST_SLOWED)
     scale = min(left / (sum(parts.values()) or 1), max(step.pace, 1))
     parts = {part: ms * scale for part, ms in parts.items()} | {"input": waiting}
-    parts["other"] += max(left + waiting - sum(parts.values()), 0)  # no traced step shows it
+    unseen = round(left + waiting - sum(parts.values()), 6)  # no traced step shows it
+    parts["other"] += max(unseen, 0)
     return {part: parts[part] for part in traced}
 
 
@@ -172,6 +172,8 @@ class Loader:
     @classmethod
     def of(cls, job: "Job") -> Self:
         steps = job.metered_steps if "input" in job.logged_causes else job.steps
+        if later := job.untraced_slowdowns:  # it bounds savings, which are at the earlier pace
+            steps = steps.filter(pl.col("step") < min(each.from_step for each in later))
         if "input" not in steps.columns or not steps["input"].count():
             return cls(None, False, 0, 0, 0, 0)
         step_ms = mean_ms(steps, "time")
