@@ -3,7 +3,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 from support.kernels import ADD, BF16_GEMM, MUL, SGEMM
-from support.written import EPOCH_US, Written, kinds, training, write_meter_log
+from support.written import EPOCH_US, Written, kinds, synchronous_job, training, write_meter_log
 
 import stepscope
 from stepscope.analysis.findings import pipeline
@@ -113,6 +113,20 @@ def test_a_slowdown_in_the_loader_is_not_saved_twice(tmp_path, before, after, is
     assert (plan[0]["kind"], plan[0]["predicted_ms"]) == ("slowdown", pytest.approx(step))
     assert gains.get("input", 0) == pytest.approx(before)
     assert gains.get("optimizer", 0) == pytest.approx(0.65 * 30 * is_traced)
+
+
+@pytest.mark.parametrize("cause", ["input", "gc"])
+@pytest.mark.parametrize("waits", [[0, 40], [20, 60]])
+def test_what_makes_a_rank_late_is_not_saved_twice(tmp_path, cause, waits):
+    """With no wait left, a step has 50 ms of compute and 10 of communication."""
+    synchronous_job(tmp_path, [waits] * 3, cause)
+    time = (60 + max(waits)) * 10**6
+    for rank, ms in enumerate(waits):
+        steps = {"start_ns": [EPOCH_US * 1000 + time * number for number in range(20)]}
+        steps |= {"first": 0, "time_ns": [time] * 20, f"{cause}_ns": [ms * 10**6] * 20}
+        write_meter_log(tmp_path, steps, rank, 2, device={"name": "NVIDIA H200"})
+    *_, before_last, last = stepscope.load(tmp_path).report()["plan"]
+    assert (before_last["predicted_ms"], last["kind"]) == (pytest.approx(60), "communication")
 
 
 def test_a_gain_on_slower_unprofiled_steps_leaves_the_replayed_step_positive(tmp_path):

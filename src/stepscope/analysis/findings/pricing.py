@@ -167,7 +167,8 @@ def _replayed(first: _Line, options: list[Finding], job: Job, replay: Replay) ->
             if not each.change or any(each.change == other.change for other in planned):
                 continue
             if each.metered:
-                after = free - (each.saving_ms or 0)
+                gain = replay.saving_ms(done + each.change) - before
+                after = free - _left_of(each.saving_ms or 0, replay.saving_ms(each.change), gain)
             elif free - replay.most_gain_ms(each.change) * max(step.pace, 1) < to_beat:
                 gain = replay.saving_ms(done + each.change) - before
                 after = free - each.shares.likely * gain
@@ -181,6 +182,12 @@ def _replayed(first: _Line, options: list[Finding], job: Job, replay: Replay) ->
         (finding, done, free), now = best, to_beat
         planned.append(finding)
         yield finding, now
+
+
+def _left_of(logged_ms: float, alone_ms: float, on_top_ms: float) -> float:
+    """What earlier fixes leave of a loss in the logs, by its replay alone and on top of them."""
+    unseen = max(logged_ms - alone_ms, 0)  # in the traced steps
+    return min(logged_ms, unseen + max(on_top_ms, 0))
 
 
 def _after_history(lines: list[_Line], findings: list[Finding], job: Job) -> list[_Line]:
