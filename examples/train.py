@@ -19,8 +19,8 @@ rank, length = int(os.environ.get("RANK", "0")), 512 if options.problem == "atte
 
 
 def fetch(index):
-    is_slow = options.problem == "loader" or (options.problem == "slowdown" and index >= 60)
-    time.sleep(0.03 if is_slow else 0)  # as a remote store would take
+    seconds = {"loader": 0.03, "slowdown": 0.1 if index >= 60 else 0}
+    time.sleep(seconds.get(options.problem, 0))  # as a remote store would take
     return torch.randint(1000, (4, length))
 
 
