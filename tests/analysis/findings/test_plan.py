@@ -2,8 +2,17 @@ import json
 from itertools import accumulate, pairwise
 
 import pytest
+from support import step_logs
 from support.kernels import ADD, BF16_GEMM, MUL, SGEMM
-from support.written import EPOCH_US, Written, kinds, synchronous_job, training, write_meter_log
+from support.written import (
+    EPOCH_US,
+    Written,
+    finding,
+    kinds,
+    synchronous_job,
+    training,
+    write_meter_log,
+)
 
 import stepscope
 from stepscope.analysis.findings import pipeline
@@ -127,6 +136,17 @@ def test_what_makes_a_rank_late_is_not_saved_twice(tmp_path, cause, waits):
         write_meter_log(tmp_path, steps, rank, 2, device={"name": "NVIDIA H200"})
     *_, before_last, last = stepscope.load(tmp_path).report()["plan"]
     assert (before_last["predicted_ms"], last["kind"]) == (pytest.approx(60), "communication")
+
+
+@pytest.mark.parametrize(("gc_ms", "saving_ms"), [(0, 40), (25, 15), (40, None)])
+def test_a_step_still_waits_for_what_holds_up_another_rank(tmp_path, gc_ms, saving_ms):
+    """Ranks 0 and 1 wait 40 ms for input, while rank 2 collects garbage."""
+    for rank, (wait, collects) in enumerate([(40, 0), (40, 0), (0, gc_ms)]):
+        step_logs.write(tmp_path, [100] * 20, rank, 3, input=[wait] * 20, gc=[collects] * 20)
+    report = stepscope.load(tmp_path).report()
+    found = finding(report, "input")
+    assert ("no one fix would save that" in report["verdict"]) == (saving_ms is None)
+    assert (found["saving_ms"], found["details"]["lost_ms"]) == (pytest.approx(saving_ms), 40)
 
 
 def test_a_gain_on_slower_unprofiled_steps_leaves_the_replayed_step_positive(tmp_path):

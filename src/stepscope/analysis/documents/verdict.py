@@ -171,8 +171,10 @@ def _of_steps(job: Job, findings: list[Finding], bound: Bound | None, replay: Re
     cause = f"{min(first.lost_ms / times.mean, 1):.0%} of it goes to {first.problem}{_place(first)}"
     is_input_bound = bound and bound.by == first.kind == "input"
     opening += f" and is bound by input: {cause}" if is_input_bound else f", and {cause}"
-    if not first.saving_range_ms:
+    if first.fix.is_next_step:
         return f"{opening}, which the trace cannot explain. {first.fix.text}"
+    if not first.saving_range_ms:
+        return f"{opening}, but no one fix would save that."
     doubt = f", though the trace cannot explain {unexplained:.0%} of the time"
     gain = f"{first.fix.title} would save {format_range(*first.saving_range_ms)}"
     return f"{opening}. {gain}{doubt if unexplained > _UNEXPLAINED_SHARE else ''}."

@@ -15,6 +15,8 @@ from stepscope.analysis.replay.changes import Change
 from stepscope.common.causes import CAUSES, WORTHWHILE_SHARE
 from stepscope.common.text import format_ms, plural
 
+_OTHERS_WAIT = "this fix alone gains little, as other ranks lose that time to another cause"
+
 
 class LostTime(Struct):
     lost_ms: float
@@ -152,12 +154,15 @@ def measured(job: Job, cause: str, opening: str, **fields: Any) -> Iterator[Find
     worst = affected.sort(cause, nulls_last=False).row(-1, named=True)
     costly = affected.filter(pl.col(cause) >= WORTHWHILE_SHARE * pl.col("time"))
     details = in_trace and in_trace.details
+    saving = min(ms, _off_the_longest_wait(job, cause, affected))
     yield _removing(
         cause,
         ranks=affected["rank"].unique().sort().to_list(),
-        saving_ms=ms,
+        saving_ms=saving if saving >= WORTHWHILE_SHARE * ms else None,
+        lost_ms=ms,
         message=f"{opening} {format_ms(ms)} a step ({ms / step_ms:.0%}).",
         evidence=[
+            *([_OTHERS_WAIT] if saving < ms / 2 else []),
             f"in {len(costly):,} of {plural(len(affected), 'metered step')}",
             f"the longest took {format_ms(worst[cause] / 1e6)}, in step {worst['step']}",
             *(in_trace.evidence[1:] if in_trace else []),
@@ -167,6 +172,14 @@ def measured(job: Job, cause: str, opening: str, **fields: Any) -> Iterator[Find
         metered=True,
         **fields,
     )
+
+
+def _off_the_longest_wait(job: Job, cause: str, affected: pl.DataFrame) -> float:
+    """What a step gains without the cause, as it waits for whichever rank loses most in it."""
+    waits = pl.col("time") - job.unmeasured_ns
+    gain = waits.max() - (waits - pl.col(cause).fill_null(0)).max()
+    steps = job.metered_steps.join(affected, on=("attempt", "step"), how="semi")
+    return mean_ms(steps.group_by("attempt", "step").agg(gain=gain), "gain")
 
 
 def latent(job: Job, cause: str, **fields: Any) -> Iterator[Finding]:
