@@ -305,8 +305,9 @@ def log_lines(out, name, kind):
 
 
 def column(out, name, key):
-    lines = log_lines(out, name, "steps")
-    return [value for line in lines for value in (line | line["amounts"]).get(key, [])]
+    """Time decides where a line ends, and a line leaves out a column that has only nulls."""
+    lines = [line | line.get("amounts", {}) for line in log_lines(out, name, "steps")]
+    return [value for line in lines for value in line.get(key, [None] * len(line["time_ns"]))]
 
 
 def ticks_in_each_step(out, name):
@@ -531,8 +532,7 @@ def test_a_trainers_checkpoints_are_pauses(trainers_out):
 def test_a_wait_for_a_thread_that_loads_is_input(out):
     """Two batches wait after each of the meter's stalls, and the third takes 100 ms."""
     waits, times = (column(out, "loader_on_a_thread", key) for key in ("input_ns", "time_ns"))
-    since_the_first_wait = times[-len(waits) :]  # earlier lines have no such column
-    assert max(wait / time for wait, time in zip(waits, since_the_first_wait, strict=True)) > 1 / 2
+    assert max((wait or 0) / time for wait, time in zip(waits, times, strict=True)) > 1 / 2
 
 
 def test_a_script_can_pause_a_meter_that_it_does_not_hold(out):
