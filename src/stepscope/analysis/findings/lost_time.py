@@ -176,7 +176,7 @@ def measured(job: Job, cause: str, opening: str, **fields: Any) -> Iterator[Find
 
 def _off_the_longest_wait(job: Job, cause: str, affected: pl.DataFrame) -> float:
     """What a step gains without the cause, as it waits for whichever rank loses most in it."""
-    waits = pl.col("time") - job.unmeasured_ns
+    waits = job.measured_ns
     gain = waits.max() - (waits - pl.col(cause).fill_null(0)).max()
     steps = job.metered_steps.join(affected, on=("attempt", "step"), how="semi")
     return mean_ms(steps.group_by("attempt", "step").agg(gain=gain), "gain")

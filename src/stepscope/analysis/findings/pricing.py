@@ -1,6 +1,7 @@
 """What fixes would save: each by itself with its range, and in the plan one on top of another."""
 
 from collections.abc import Iterator
+from math import inf
 
 import polars as pl
 from msgspec import Struct
@@ -166,14 +167,14 @@ def _replayed(first: _Line, options: list[Finding], job: Job, replay: Replay) ->
         for each in options:
             if not each.change or any(each.change == other.change for other in planned):
                 continue
-            if each.metered:
-                gain = replay.saving_ms(done + each.change) - before
-                after = free - _left_of(each.saving_ms or 0, replay.saving_ms(each.change), gain)
-            elif free - replay.most_gain_ms(each.change) * max(step.pace, 1) < to_beat:
-                gain = replay.saving_ms(done + each.change) - before
-                after = free - each.shares.likely * gain
-            else:
+            most = inf if each.metered else replay.most_gain_ms(each.change) * max(step.pace, 1)
+            if free - most >= to_beat:
                 continue
+            gain = replay.saving_ms(done + each.change) - before
+            if each.metered:
+                after = free - _left_of(each.saving_ms or 0, replay.saving_ms(each.change), gain)
+            else:
+                after = free - each.shares.likely * gain
             floor, _ = _floor([*planned, replace(each, saving_from="replay")], job)
             if 0 < max(after, floor) < to_beat:
                 to_beat, best = max(after, floor), (each, done + each.change, after)

@@ -194,10 +194,13 @@ class Job:
         return [cause for cause in MEASURED if len(steps) and steps[cause].count()]
 
     @property
+    def measured_ns(self) -> pl.Expr:
+        """A step's waits that the meter times, which vary from step to step."""
+        return pl.sum_horizontal(0, *(pl.col(cause).fill_null(0) for cause in self.logged_causes))
+
+    @property
     def unmeasured_ns(self) -> pl.Expr:
-        """A step's time without the waits that the meter times, which vary from step to step."""
-        waits = (pl.col(cause).fill_null(0) for cause in self.logged_causes)
-        return pl.col("time") - pl.sum_horizontal(0, *waits)
+        return pl.col("time") - self.measured_ns
 
     @cached_property
     def profiler_overhead(self) -> float | None:
@@ -206,7 +209,7 @@ class Job:
             return None
         distance = (pl.col("step") - self.steps["step"][0]).abs()  # the run's pace may change
         near = self.metered_steps.filter(distance.rank("dense") <= _STEPS_NEAR_A_TRACE)
-        rest, waits = self.unmeasured_ns, pl.col("time") - self.unmeasured_ns
+        rest, waits = self.unmeasured_ns, self.measured_ns
         usual, waited = near.select(usual=rest.median(), waited=waits.mean()).row(0)
         extra = self.steps.select(rest.mean()).item() - usual
         return float(extra / (usual + waited)) if usual + waited else None
